@@ -30,7 +30,7 @@ class Settings:
         "Architecture: capsnet, capsnet-small, caps1, caps2, caps3, face-caps1, face-caps2, resnet34-caps, "
         "cnn1, cnn2, cnn3, cnn4.",
     )
-    stem: str = setting("resnet34", "Feature extractor of resnet34-caps.", choices="resnet34 two-layer")
+    stem: str = setting("resnet34", "Feature extractor of resnet34-caps.", choices="resnet34 two-layer small")
     capsule_layers: int = setting(1, "Routed layers of resnet34-caps.", low=1, high=64)
     regroup: bool = setting(False, "Group the neurons of resnet34-caps into capsules in an arbitrary order.")
     decoder: bool = setting(False, "Add the decoder and its reconstruction loss.")

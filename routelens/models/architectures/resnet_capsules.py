@@ -13,6 +13,10 @@ from routelens.models.registry import architecture
 from routelens.routing import Routing
 
 FEATURES, TYPES, DIM = 512, 32, 16
+PLAIN_STEMS = {  # (width, kernel, stride) of each convolution
+    "two-layer": [(256, 3, 2), (FEATURES, 3, 2)],  # P2's ablation
+    "small": [(32, 3, 2), (64, 3, 2), (64, 3, 2), (128, 3, 1), (FEATURES, 1, 1)],  # ResNet-34's output grid, for a CPU
+}
 UNPOOLED = ("em", "group")  # they weigh inputs by a separate activation
 UNSQUASHED = ("optim", "attention")
 LAYER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -52,9 +56,10 @@ def resnet34_caps(
     if stem == "resnet34":
         features = resnet(task.channels, (64, 128, 256, FEATURES), (3, 4, 6, 3))
     else:
-        features = []
-        for inputs, width in [(task.channels, 256), (256, FEATURES)]:
-            features += [nn.Conv2d(inputs, width, 3, 2, 1), nn.BatchNorm2d(width), nn.ReLU()]
+        features, inputs = [], task.channels
+        for width, kernel, stride in PLAIN_STEMS[stem]:
+            features += [nn.Conv2d(inputs, width, kernel, stride, kernel // 2), nn.BatchNorm2d(width), nn.ReLU()]
+            inputs = width
     outputs = {f"layer{number}": TYPES for number in range(1, capsule_layers)} | {"classes": len(task.classes)}
     options = LAYER_OPTIONS.get(routing.router, {})
     return Network(
