@@ -30,6 +30,16 @@ _PUBLIC = {
     "analysis.compositionality": ["compositionality"],
     "faces.folder": ["swap_faces"],
     "faces.swap": ["swap_parts"],
+    "results.folder": ["load_results"],
+    "plots.style": ["figure_style", "save_figure"],
+    "plots.polarization": ["plot_polarization"],
+    "plots.entropy": ["plot_entropy"],
+    "plots.agreement": ["plot_agreement", "plot_agreement_history"],
+    "plots.interventions": ["plot_interventions"],
+    "plots.measures": ["plot_measures"],
+    "plots.compositionality": ["plot_compositionality"],
+    "plots.parse_tree": ["plot_parse_trees", "plot_mean_tree"],
+    "plots.study": ["plot_study"],
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = list(_MODULE_OF)

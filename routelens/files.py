@@ -1,78 +1,72 @@
 """Writing files so that an interruption, or a second run, never damages a good one."""
 
-from __future__ import annotations
-
+import glob
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from routelens.errors import InputError, first_line
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from routelens.errors import InputError
 
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     """A binary file that takes the name `path` only once it is whole. `durable` also outlasts a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with temporary.open("wb") as file:
+        with _blamed_on(path, temporary), temporary.open("wb") as file:
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_text(path: Path, text: str) -> Path:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+    return path
+
+
+def remove_leftovers(path: Path) -> None:
+    """Of writers of `path` that were killed. Only its sole writer may call this."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.tmp"):
+        leftover.unlink()
 
 
 @contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
-    """Refuse to go on while another process is writing `path`. The claim ends with the process."""
+def sole_writer(path: Path, *, wait: bool = False) -> Iterator[None]:
+    """Refuse to go on, or `wait`, while another process is writing `path`. The claim ends with the process."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock_path = path.with_name(f".{path.name}.lock")
     try:
-        claim = FileLock(lock_path).acquire(blocking=False)
+        with _blamed_on(path.parent, lock_path):
+            claim = FileLock(lock_path).acquire(blocking=wait)
     except Timeout:
         raise InputError(f"another run is writing {path}; wait for it, or choose another --out") from None
     with claim:
         try:
             yield
         finally:
-            with suppress(OSError):  # Windows cannot remove a file that is open
-                lock_path.unlink()
+            if not wait:  # those who wait have it open, and would lock a file that is gone
+                with suppress(OSError):  # Windows cannot remove a file that is open
+                    lock_path.unlink()
 
 
-def as_text(cell: object) -> object:
-    """A cell that a spreadsheet shows as text and never runs as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
-
-
-def read_csv(path: Path, text_columns: list[str]) -> pd.DataFrame:
-    """A table that `write_csv` wrote. Names such as 0.4, NA and =x come back as they were."""
-    import pandas as pd
-
-    def text(cell: str) -> str:
-        return cell[1:] if as_text(cell[1:]) == cell else cell
-
+@contextmanager
+def _blamed_on(path: Path, hidden: Path) -> Iterator[None]:
+    """A full disk names no file, and a read-only folder one that the user has never heard of."""
     try:
-        table = pd.read_csv(path, dtype=dict.fromkeys(text_columns, str), keep_default_na=False, na_values="")
-    except ValueError as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}") from error
-    return table.assign(**{name: table[name].fillna("").map(text) for name in text_columns if name in table})
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> Path:
-    text_columns = table.select_dtypes(exclude=["number", "bool"]).columns
-    safe = table.assign(**{name: table[name].map(as_text) for name in text_columns})
-    with replacing(path) as file:
-        safe.rename(columns=as_text).to_csv(file, index=False, lineterminator="\n", errors="backslashreplace")
-    return path
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, str(hidden)):
+            error.filename = str(path)
+        raise

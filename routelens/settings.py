@@ -1,10 +1,8 @@
 """Every setting of a training run. Each is a flag, a TOML key and a keyword of `routelens.train`."""
 
 import math
-import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from functools import cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -112,7 +110,6 @@ class Settings:
 
 FIELDS = {each.name: each for each in fields(Settings)}
 NOT_SETTINGS = ("out", "overwrite", "config", "device", "data_dir", "plugin")  # they do not change what is trained
-PRESETS_FILE = Path(__file__).with_name("presets.toml")
 
 
 def value_type(spec: Field[Any]) -> Any:
@@ -157,42 +154,3 @@ def _checked(spec: Field[Any], value: Any) -> Any:
         span = f"at least {rules['low']}" if rules["high"] == math.inf else f"from {rules['low']} to {rules['high']}"
         raise InputError(f"{spec.name} must be {span}, not {value}")
     return kind(value)
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
-
-
-@cache
-def _presets() -> dict[str, Any]:
-    return read_toml(PRESETS_FILE)
-
-
-def requested(
-    presets: str | Iterable[str],
-    config: Path | None,
-    overrides: Mapping[str, Any],
-    beneath: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """What the user asked for: presets in order, then the TOML file, then flags or keywords."""
-    from_file = read_toml(config) if config else {}
-    known = _presets()
-    layers = []
-    for names in (from_file.pop("preset", []), presets):
-        for name in names if isinstance(names, list | tuple) else [names]:
-            if not isinstance(name, str) or name not in known:
-                raise unknown("preset", name, known)
-            layers.append(known[name])
-    merged = dict(beneath or {})
-    for layer in map(checked, [*layers, from_file, overrides]):
-        if "epochs" in layer:
-            merged.pop("steps", None)
-        if "lr_schedule" not in layer and layer.keys() & {"lr_decay", "lr_drops"}:
-            layer["lr_schedule"] = "steps"
-        merged |= layer | {"router_option": merged.get("router_option", {}) | layer.get("router_option", {})}
-    return merged

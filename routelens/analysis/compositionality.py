@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from routelens.analysis.entropy import Entropies
 from routelens.analysis.passes import passes, vet_links
 from routelens.data.dataset import at_most
-from routelens.data.folders import decode_all, list_folder
+from routelens.data.folders import list_folder
+from routelens.data.images import decode_all
 from routelens.data.sources import find_data
 from routelens.errors import InputError
 from routelens.faces.layout import CONTROLS, FOLDERS, counterpart
@@ -22,7 +23,8 @@ from routelens.faces.parts import PARTS, parse_pairs
 from routelens.faces.provenance import face_label, find_in_data
 from routelens.faces.statistics import compare
 from routelens.models import Network, capsule_layers
-from routelens.tracing.wrappers import require_module, unwrapped
+from routelens.models.wrapping import unwrapped
+from routelens.tracing.wrappers import require_module
 
 
 def compositionality(model: nn.Module, swapped: str | Path, *, seed: int = 0, **options: Any) -> pd.DataFrame:

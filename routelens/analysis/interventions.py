@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from routelens.analysis.batching import each_warning_once, labelled
 from routelens.analysis.evaluation import check_labels
-from routelens.analysis.passes import Pass, each_warning_once, labelled
+from routelens.analysis.passes import Pass
 from routelens.analysis.reference import Reference, learn_reference, uniform_links
 from routelens.analysis.replay import Replay
 from routelens.errors import InputError, unknown

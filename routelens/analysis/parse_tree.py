@@ -10,13 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from routelens.analysis.passes import labelled
+from routelens.analysis.batching import labelled
 from routelens.analysis.sensitivity import Grounds, Link, Sensitivity
 from routelens.data.transforms import unit_range
 from routelens.errors import InputError, unknown
 from routelens.metrics.agreement import NO_ANSWER, winner
-from routelens.plots.display import png_bytes
 from routelens.plots.parse_tree import plot_parse_trees
+from routelens.plots.style import png_bytes
 from routelens.routing.maths import shares
 
 Node = dict[str, Any]

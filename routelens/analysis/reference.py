@@ -12,7 +12,7 @@ import torch
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor, nn
 
-from routelens.analysis.passes import labelled
+from routelens.analysis.batching import labelled
 from routelens.analysis.replay import Replay
 from routelens.metrics.activity import Moments
 

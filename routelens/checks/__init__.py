@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from routelens.analysis.passes import labelled
+from routelens.analysis.batching import labelled
 from routelens.checks.activity import dead_capsules, ignored_activations, no_routing
 from routelens.checks.axes import softmax_axis, squash_axis
 from routelens.checks.finding import Finding, Findings

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from routelens.checks.finding import Finding
 from routelens.checks.trial import Run, Trial
+from routelens.models.wrapping import named_modules
 from routelens.tracing import LayerTrace
 from routelens.tracing.flow import Span
 from routelens.tracing.operations import Site
 from routelens.tracing.state import preserved
-from routelens.tracing.wrappers import named_modules
 
 TOLERANCE = 1e-4  # a share of the largest link; float32 rounds at 1e-7
 SCALED = ", once the votes are scaled up"

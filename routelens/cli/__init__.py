@@ -56,6 +56,11 @@ def main(args: list[str] | None = None) -> NoReturn:
         _stop(f"{error.filename}: {reason}" if error.filename else str(error), 2 if bad_path else 1)
     except click.Abort:
         _stop("interrupted", 130)
+    except (MemoryError, RuntimeError) as error:
+        # torch's allocators say so only in words.
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error):
+            _stop("out of memory; try a smaller --batch-size, --size or --limit", 1)
+        raise
 
 
 def _stop(message: str, status: int) -> NoReturn:

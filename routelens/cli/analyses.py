@@ -6,8 +6,9 @@ import pandas as pd
 
 from routelens import wording
 from routelens.analysis.agreement import agreement_by_image, summarise_answers
+from routelens.analysis.batching import labelled
 from routelens.analysis.entropy import entropy
-from routelens.analysis.passes import Counts, can_set_iterations, labelled
+from routelens.analysis.passes import Counts, can_set_iterations
 from routelens.analysis.polarization import polarization
 from routelens.cli.output import Output
 from routelens.cli.subject import Subject

@@ -114,6 +114,8 @@ def _prepared(
 class _Guarded(Adapted):
     def forward(self, images: Tensor) -> Any:
         advice = "if it needs another input, see --input-size and --prepare"
+        if len(images) == 1:
+            advice = "a bare squeeze() drops a batch of one, so try another --batch-size or --limit"
         with _blaming(f"the model failed on a batch of shape {list(images.shape)}", advice):
             return super().forward(images)
 

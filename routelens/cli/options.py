@@ -86,8 +86,8 @@ batch_size_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the table as JSON.")
 
 
-def out_option(default: str = "results") -> Decorator:
-    return click.option("--out", type=ANY_FOLDER, default=default, show_default=True, help="Folder to write to.")
+def out_option(default: str = "results", help: str = "Folder to write to.") -> Decorator:
+    return click.option("--out", type=ANY_FOLDER, default=default, show_default=True, help=help)
 
 
 output_options = together(out_option(), json_option)
@@ -111,7 +111,11 @@ foreign_options = together(
     click.option("--iters-attr", help="The attribute that holds its iteration count.", show_default="found by trial"),
 )
 model_options = together(
-    click.option("--model", required=True, help="A checkpoint, a saved trace, or your own model as FILE.py:Class."),
+    click.option(
+        "--model",
+        required=True,
+        help="A checkpoint, your own model as FILE.py:Class, or a saved trace if only links are read.",
+    ),
     foreign_options,
     plugin_option,
 )

@@ -1,6 +1,7 @@
 """The model and images that an analysis command's options name. Imports torch: load it late."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +16,9 @@ from routelens.data.batches import Batches
 from routelens.data.catalogue import SOURCES
 from routelens.data.dataset import Dataset, at_most
 from routelens.data.sources import Data, find_data
-from routelens.data.transforms import Augmentation
 from routelens.devices import find_device
 from routelens.errors import InputError
-from routelens.models import Network
+from routelens.models import Network, Task
 from routelens.models.checkpoint import load
 from routelens.tracing import Recording
 
@@ -61,7 +61,7 @@ def open_subject(
     if isinstance(opened, Network):
         source = _source(opened, data, data_dir)
         dataset, rows = _split(opened, source, split)
-        size, fit = opened.task.size, opened.task.fit
+        task = opened.task
         # The test images are moved as they were in training's own tests, or as the newly named data set has it.
         usual = source.defaults if data else opened.info.get("settings", {})
     else:
@@ -69,12 +69,17 @@ def open_subject(
             raise InputError("only a checkpoint of `train --validation` has a validation split")
         source = find_data(str(data), data_dir)
         dataset = source.read("test" if split == "test" else "train", foreign.get("input_size"))
-        rows, size, fit, usual = np.arange(len(dataset)), dataset.images.shape[-1], "window", {}
-    moves = Augmentation(
+        _, channels, height, width = dataset.images.shape
+        rows, task, usual = (
+            np.arange(len(dataset)),
+            Task(dataset.classes, (channels, height, width), width, "window"),
+            {},
+        )
+    moves = task.moves(
         rotate=usual.get("test_rotate", 0.0) if rotate is None else rotate,
         shift=usual.get("test_shift", 0) if shift is None else shift,
     )
-    batches = Batches(dataset, batch_size, at_most(rows, limit), (moves, size, fit), seed)
+    batches = Batches(dataset, batch_size, at_most(rows, limit), moves, seed)
     torch.manual_seed(seed)
     name = source.name or source.path.name
     return Subject(opened, batches, f"{described}; {len(batches.rows):,} {split} images of {name}")
@@ -99,6 +104,13 @@ def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) 
     if network.info.get("collapsed"):
         log.warning("%s is a collapsed run: it is hardly better than guessing", model)
     return network, _described(network)
+
+
+def by_short_name(models: Iterable[str]) -> dict[str, str]:
+    """Each of several `--model`s once, by its file's name where those differ."""
+    distinct = list(dict.fromkeys(models))
+    names = [Path(model).name.removesuffix(".pt") for model in distinct]
+    return dict(zip(names if len(set(names)) == len(names) else distinct, distinct, strict=True))
 
 
 class StoredBatches(Batches):

@@ -1,13 +1,12 @@
 """A user's own arrays, in an .npz file."""
 
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
-from routelens.data.binary import check_paired, check_size, undamaged
+from routelens.data.binary import check_paired, opened_zip, read_npy
 from routelens.data.dataset import Dataset, Split
-from routelens.errors import InputError, first_line
+from routelens.errors import InputError
 
 SPLIT_KEYS = [("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("images_{}", "labels_{}"), ("{}_x", "{}_y")]
 WHOLE_KEYS = [("images", "labels"), ("x", "y")]
@@ -15,17 +14,11 @@ TEST_SHARE = 0.2
 
 
 def read_npz(path: Path, split: Split) -> Dataset:
-    with undamaged(path), zipfile.ZipFile(path) as archive:
-        check_size(sum(member.file_size for member in archive.infolist()), path)
-    with undamaged(path), np.load(path, allow_pickle=False) as file:
-        keys = {name.lower(): name for name in file.files}
+    with opened_zip(path) as archive:
+        keys = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
 
         def array(key: str) -> np.ndarray:
-            try:
-                return file[keys[key]]
-            except (ValueError, MemoryError) as error:
-                advice = "save numbers, or text made with .astype(str)"
-                raise InputError(f"cannot read {keys[key]!r} of {path} ({first_line(error)}); {advice}") from error
+            return read_npy(archive, keys[key])
 
         for image_key, label_key in SPLIT_KEYS + WHOLE_KEYS:
             if image_key.format(split) in keys and label_key.format(split) in keys:
@@ -33,7 +26,7 @@ def read_npz(path: Path, split: Split) -> Dataset:
         else:
             raise InputError(
                 f"{path} has no {split} data: it needs the arrays x_{split} and y_{split}, or images and labels, "
-                f"but holds {', '.join(file.files) or 'none'}"
+                f"but holds {', '.join(keys) or 'none'}"
             )
         images, labels = array(image_key.format(split)), _labels(array(label_key.format(split)), path)
         label_keys = {label_key.format(each) for each in ("train", "test")} & keys.keys()

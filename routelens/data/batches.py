@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from routelens.data.dataset import Dataset
-from routelens.data.transforms import DRAWS, Augmentation
+from routelens.data.transforms import DRAWS, Augmentation, Moves
 
 
 class Batches:
     """(images, labels) of `rows` in order, to be iterated as often as needed.
 
-    With `moved`, an (augmentation, size, fit), each image is moved in a way that only `seed` and its row decide.
+    With `moved`, each image is moved in a way that only `seed` and its row decide.
     """
 
     def __init__(
@@ -21,7 +21,7 @@ class Batches:
         dataset: Dataset,
         batch_size: int = 64,
         rows: np.ndarray | None = None,
-        moved: tuple[Augmentation, int, str] | None = None,
+        moved: Moves | None = None,
         seed: int = 0,
     ) -> None:
         self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
@@ -35,7 +35,8 @@ class Batches:
         draws = torch.from_numpy(np.random.RandomState(self.seed).rand(len(self.dataset), DRAWS)).float()
         for start in range(0, len(self.rows), self.batch_size):
             rows = self.rows[start : start + self.batch_size]
-            images = torch.from_numpy(self.dataset.images[rows])
+            # NumPy gives a lone channel a stride that torch takes for channels-last, which breaks a model's `.view`.
+            images = torch.from_numpy(self.dataset.images[rows]).clone(memory_format=torch.contiguous_format)
             if self.moved:
                 augmentation, size, fit = self.moved
                 images = augmentation(images, draws[rows], size, fit)

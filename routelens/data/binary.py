@@ -3,6 +3,7 @@
 import gzip
 import math
 import tarfile
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,41 @@ def opened(path: Path) -> Iterator[Any]:
 def check_size(size: int, name: object) -> None:
     if size > MAX_BYTES:
         raise InputError(f"{name} claims {size / 2**30:,.0f} GiB of data; the limit is {MAX_BYTES // 2**30} GiB")
+
+
+@contextmanager
+def opened_zip(path: Path, whole: bool = True) -> Iterator[zipfile.ZipFile]:
+    """zipfile reads no member past the size that the index claims for it, so those sizes bound what is unpacked.
+
+    The limit is on their sum, or on each if the file is not read `whole`.
+    """
+    try:
+        with undamaged(path), zipfile.ZipFile(path) as archive:
+            sizes = [0, *(member.file_size for member in archive.infolist())]
+            check_size(sum(sizes) if whole else max(sizes), path)
+            if any(member.flag_bits & 1 or member.header_offset < 0 for member in archive.infolist()):
+                raise zipfile.BadZipFile("a member is encrypted or misplaced")
+            yield archive
+    except NotImplementedError as error:  # a changed byte can name any version or compression
+        raise InputError(f"{path} is damaged, or packed in an unknown way ({error})") from error
+
+
+def read_npy(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    """NumPy would set aside all the memory that the header asks for before it reads a value."""
+    with archive.open(member) as file:
+        try:
+            version = np.lib.format.read_magic(file)
+            read_header = (
+                np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+            )
+            shape, _, dtype = read_header(file)
+            if math.prod(shape) * dtype.itemsize > archive.getinfo(member).file_size and not dtype.hasobject:
+                raise ValueError(f"it is too short for the shape {list(shape)}")
+            file.seek(0)
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+            advice = "it must hold numbers, or text made with .astype(str)"
+            raise InputError(f"cannot read {member} of {archive.filename} ({first_line(error)}); {advice}") from error
 
 
 def read_array(file: Any, dtype: str, shape: Sequence[int], name: object) -> np.ndarray:

@@ -1,20 +1,17 @@
 """A folder of images as a data set: one sub-folder a class, with or without train and test folders."""
 
-import hashlib
-import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from routelens.data.dataset import Dataset, Split
-from routelens.data.images import find_images, read_image, resize
+from routelens.data.identity import identity_of, stable_fraction
+from routelens.data.images import decode_all, find_images
 from routelens.data.records import ANIMAL_CLASSES, holds_animal10n, read_animal10n
 from routelens.errors import InputError
-from routelens.progress import track
 
 TEST_SHARE = 0.1  # of a class that has no test folder; P1 held out 9% of MORPH
 SPLIT_FOLDERS = {
@@ -22,7 +19,6 @@ SPLIT_FOLDERS = {
     **dict.fromkeys(["test", "testing"], "test"),
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
 }
-MORPH_NAME = re.compile(r"0*(\d+)_\d+[MF]\d+\.", re.IGNORECASE)  # <person>_<picture><sex><age>.JPG
 ANIMAL10N_NAME = re.compile(r"(?:training|testing)/(\d)_[^/]*")
 
 
@@ -33,23 +29,6 @@ class Listing:
     classes: tuple[str, ...]
     files: dict[Split, dict[str, int]]  # path relative to the folder -> label
     binary: dict[Path, int]  # class folders in Animal-10N's binary form -> label
-
-
-def person_in(name: str) -> str | None:
-    """The person that a file's name gives, as MORPH's names do."""
-    match = MORPH_NAME.match(name.rpartition("/")[2])
-    return f"person {match[1]}" if match else None
-
-
-def identity_of(name: str) -> str:
-    """Files with one identity are kept on one side of a split, and resampled together."""
-    return person_in(name) or name
-
-
-def stable_fraction(*keys: object) -> float:
-    """A number in [0, 1) that looks random, but depends on `keys` alone."""
-    digest = hashlib.sha256(os.fsencode("\0".join(map(str, keys)))).digest()
-    return int.from_bytes(digest[:6]) / 2**48
 
 
 def list_folder(path: Path) -> Listing:
@@ -119,32 +98,3 @@ def read_folder(path: Path, split: Split, size: int | None) -> Dataset:
         classes=listing.classes,
         identities=np.unique(identities, return_inverse=True)[1],
     )
-
-
-def decode_all(sources: list[Path | np.ndarray], shape: tuple[int, int] | None, title: str) -> np.ndarray:
-    """uint8 [image, channel, row, column], filled in place so that the images are in memory only once."""
-
-    def pixels(source: Path | np.ndarray) -> np.ndarray:
-        return read_image(source) if isinstance(source, Path) else source
-
-    height, width = shape or pixels(sources[0]).shape[:2]
-    try:
-        images = np.empty((len(sources), 3, height, width), dtype=np.uint8)
-    except MemoryError:
-        raise InputError(
-            f"{len(sources):,} images of {width}x{height} do not fit in memory; give a smaller --size"
-        ) from None
-
-    def fill(index: int) -> None:
-        image = pixels(sources[index])
-        if shape is None and image.shape[:2] != (height, width):
-            raise InputError(
-                f"the images differ in size ({width}x{height} and {image.shape[1]}x{image.shape[0]}); "
-                "give --size to resize them all"
-            )
-        images[index] = resize(image, height, width).transpose(2, 0, 1)
-
-    with ThreadPool(min(8, os.cpu_count() or 1)) as pool:
-        for _ in track(pool.imap(fill, range(len(sources)), chunksize=64), title, len(sources)):
-            pass
-    return images

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from routelens.data.binary import check_paired, checked_labels, opened, read_array, read_rest
+from routelens.data.binary import check_paired, check_size, checked_labels, opened, read_array, read_rest
 from routelens.data.dataset import Dataset, Split
 from routelens.data.transforms import fitted
 from routelens.errors import InputError
@@ -35,6 +35,7 @@ def read_smallnorb(folder: Path, split: Split) -> Dataset:
     labels = checked_labels(read_matrix(_find(folder, split, "cat"), "<i4", 1), CLASSES, folder)
     pairs = read_matrix(_find(folder, split, "dat"), "u1", 4)
     check_paired(pairs, labels, folder)
+    check_size(pairs.shape[0] * pairs.shape[1] * SIDE**2, folder)
     small = [fitted(chunk.float(), SIDE, "resize").round().byte() for chunk in torch.from_numpy(pairs).split(512)]
     views = pairs.shape[1]
     images = torch.cat(small).view(-1, 1, SIDE, SIDE).numpy()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,6 +61,14 @@ class Augmentation:
             grey = images.mean((1, 2, 3), keepdim=True)
             images = (grey + (0.5 + contrast).view(-1, 1, 1, 1) * (images - grey)).clamp(0, 1)
         return images
+
+
+class Moves(NamedTuple):
+    """How test images are rotated and shifted, and the side and fit that they then have."""
+
+    augmentation: Augmentation
+    size: int
+    fit: str
 
 
 def _moved(images: Tensor, radians: Tensor, pixels: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from itertools import repeat
 from pathlib import Path
 
-from routelens.data.folders import SPLIT_FOLDERS, identity_of, stable_fraction
+from routelens.data.folders import SPLIT_FOLDERS
+from routelens.data.identity import identity_of, stable_fraction
 from routelens.data.images import find_images
 from routelens.faces.photo import Donor, PhotoSwapper
 from routelens.faces.workers import MethodMap

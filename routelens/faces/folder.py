@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 import pandas as pd
 
+from routelens.csv_files import write_csv
 from routelens.data.images import find_images, read_image
 from routelens.errors import InputError
 from routelens.faces.donors import choose_donors, donor_pool
@@ -17,7 +18,7 @@ from routelens.faces.layout import CONTACT_SHEET, FOLDERS, MANIFEST, output_path
 from routelens.faces.manifest import manifest_table
 from routelens.faces.photo import Donor, Outcome, PhotoSwapper, Recipe
 from routelens.faces.workers import swappers
-from routelens.files import replacing, sole_writer, write_csv
+from routelens.files import replacing, sole_writer
 from routelens.plots.contact_sheet import SheetRow, contact_sheet
 from routelens.progress import track
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import csv
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from routelens.data.folders import person_in
-from routelens.errors import InputError, first_line
+from routelens.csv_files import read_csv
+from routelens.data.identity import person_in
+from routelens.errors import InputError
 from routelens.faces.layout import MANIFEST
 
 if TYPE_CHECKING:  # scoring must work without dlib
@@ -38,17 +38,11 @@ def manifest_table(outcomes: list[Outcome]) -> pd.DataFrame:
 
 
 def read_swapped(folder: Path) -> pd.DataFrame:
-    """The manifest's rows for swapped faces, as text. People may delete rows to leave faces out."""
+    """The manifest's rows for swapped faces. People may delete rows to leave faces out."""
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} has no {MANIFEST}; give the --out folder of a finished `routelens swap-faces`")
-    try:
-        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, keep_default_na=False)
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"cannot read {path} ({first_line(error)}); save it as CSV in UTF-8") from None
-    table = table.rename(columns=lambda name: name.strip().lower()).fillna("").map(str.strip)
-    if missing := [column for column in SCORING_COLUMNS if column not in table]:
-        raise InputError(f"the first line of {path} does not name the columns {', '.join(missing)}")
+    table = read_csv(path, SCORING_COLUMNS, maybe_text=["source"])
     status = table.status.str.lower()
     if odd := set(status[table.output != ""]) - {"swapped", "skipped"}:
         raise InputError(f"{path} has the status {odd.pop()!r}; it must be swapped or skipped")

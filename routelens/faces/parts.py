@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from routelens.data.folders import stable_fraction
+from routelens.data.identity import stable_fraction
 from routelens.errors import InputError, unknown
 
 # Points of the 68-landmark scheme. Left and right are the person's own.

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from routelens.data.folders import list_folder, person_in
+from routelens.data.folders import list_folder
+from routelens.data.identity import person_in
 from routelens.errors import InputError, unknown
 from routelens.faces.layout import file_digest
 from routelens.progress import track

@@ -1,6 +1,7 @@
 """How far swapped faces score below a control, with intervals that resample people and keep each face's pair."""
 
 import numpy as np
+import pandas as pd
 from scipy.stats import bootstrap
 
 RESAMPLES = 2000
@@ -22,15 +23,21 @@ def compare(
     control_key, swapped_key = ranked_by or (control, swapped)
     order = np.argsort(swapped_key)
     below, not_above = (np.searchsorted(swapped_key[order], control_key, side) for side in ("left", "right"))
+    own_wins, own_pairs = _within_each_person(control_key, swapped_key, person_of)
 
     def statistics(drawn: np.ndarray, axis: int = -1) -> np.ndarray:
         """`drawn` [..., people]. A face weighs as often as its person was drawn, so nothing is sorted again."""
-        weights = np.apply_along_axis(np.bincount, -1, drawn, minlength=len(people))[..., person_of]
+        times = np.apply_along_axis(np.bincount, -1, drawn, minlength=len(people))
+        weights = times[..., person_of]
         total = weights.sum(-1)
         lowest = np.insert(weights[..., order].cumsum(-1), 0, 0, axis=-1)  # weight of the k lowest swapped faces
         wins = (weights * (lowest[..., below] + lowest[..., not_above])).sum(-1) / 2
         difference = weights @ (control - swapped)
-        return np.stack([difference / total, difference / (weights @ control), wins / total**2])
+        # Copies of one person must not count as two people: a face nearly always outscores its own swap.
+        within, other_pairs = times @ own_wins / (times @ own_pairs), total**2 - times**2 @ own_pairs
+        between = np.where(other_pairs > 0, (wins - times**2 @ own_wins) / np.maximum(other_pairs, 1), within)
+        auroc = between + (within - between) * own_pairs.sum() / len(control) ** 2
+        return np.stack([difference / total, difference / (weights @ control), auroc])
 
     everyone = np.arange(len(people))
     low = high = np.full(len(STATISTICS), np.nan)
@@ -42,3 +49,12 @@ def compare(
     for name, *values in zip(STATISTICS, statistics(everyone), low, high, strict=True):
         result |= zip((name, f"{name}_low", f"{name}_high"), values, strict=True)
     return result
+
+
+def _within_each_person(
+    control: np.ndarray, swapped: np.ndarray, person_of: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mann and Whitney's U of each person's controls against their swaps, and the number of those pairs."""
+    faces = np.bincount(person_of)
+    ranks = pd.Series(np.concatenate([control, swapped])).groupby(np.tile(person_of, 2)).rank()
+    return np.bincount(person_of, ranks.iloc[: len(control)]) - faces * (faces + 1) / 2, faces**2

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -15,6 +14,7 @@ import cv2
 
 from routelens.errors import JobError
 from routelens.faces.photo import PhotoSwapper
+from routelens.processes import end_with_parent
 
 PHOTOS_PER_TASK = 16
 
@@ -67,10 +67,4 @@ def _call(build: Callable[[], PhotoSwapper], method: Callable[..., Any], *argume
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     cv2.setNumThreads(1)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    end_with_parent()

@@ -68,6 +68,23 @@ def _channels(OUTPUTS: tl.constexpr, DIM: tl.constexpr, OUTPUTS_PADDED: tl.const
 
 
 @triton.jit
+def _source(votes, affine, channel, real, position, positions, strides, CHANNELS: tl.constexpr):
+    """What `_read` needs to find the votes of one position, and their offset in `votes`."""
+    batch_stride, position_stride, input_stride = strides
+    start = (position // positions * batch_stride + position % positions * position_stride) * CHANNELS
+    return (votes + start, input_stride.to(tl.int64) * CHANNELS, affine, channel, real), start
+
+
+@triton.jit
+def _first_sum(total, initial, real, OUTPUTS: tl.constexpr, STARTED: tl.constexpr):
+    """The query and the sum of the first iteration, whose links are uniform."""
+    s = total * (1 / OUTPUTS)
+    if STARTED:
+        s += tl.load(initial, real, 0.0)
+    return tl.zeros_like(total), s
+
+
+@triton.jit
 def _rows(source, first, INPUTS: tl.constexpr, ROWS: tl.constexpr):
     """The offsets of ROWS inputs' votes from those of input 0, and which of them exist."""
     _, input_stride, _, channel, real = source
@@ -109,17 +126,12 @@ def forward_kernel(
 ):  # fmt: skip
     CHANNELS: tl.constexpr = OUTPUTS * DIM
     channel, real, padding = _channels(OUTPUTS, DIM, OUTPUTS_PADDED, DIM_PADDED)
+    strides = (batch_stride, position_stride, input_stride)
     position = tl.program_id(0).to(tl.int64)
-    start = (position // positions * batch_stride + position % positions * position_stride) * CHANNELS
-    source, here = (
-        (votes + start, input_stride.to(tl.int64) * CHANNELS, affine, channel, real),
-        position * CHANNELS + channel,
-    )
-
+    source, _ = _source(votes, affine, channel, real, position, positions, strides, CHANNELS)
+    here = position * CHANNELS + channel
     held, total = _first_pass(source, INPUTS, ROWS, CHANNELS, NORMALISED, SELU)
-    q, s = tl.zeros_like(total), total * (1 / OUTPUTS)
-    if STARTED:
-        s += tl.load(initial + here, real, 0.0)
+    q, s = _first_sum(total, initial + here, real, OUTPUTS, STARTED)
     if recording:
         tl.store(vote_sums + here, total, real)
     nats = tl.zeros([ROWS, 1, 1], tl.float32)
@@ -182,6 +194,7 @@ def backward_kernel(
 ):  # fmt: skip
     CHANNELS: tl.constexpr = OUTPUTS * DIM
     channel, real, padding = _channels(OUTPUTS, DIM, OUTPUTS_PADDED, DIM_PADDED)
+    strides = (batch_stride, position_stride, input_stride)
     program = tl.program_id(0).to(tl.int64)
     queries = scratch + program * iterations * 3 * CHANNELS + channel
     sums, of_sums, STEP = queries + CHANNELS, queries + 2 * CHANNELS, 3 * CHANNELS
@@ -190,17 +203,11 @@ def backward_kernel(
 
     position = program
     while position < count:
-        start = (position // positions * batch_stride + position % positions * position_stride) * CHANNELS
-        source, here = (
-            (votes + start, input_stride.to(tl.int64) * CHANNELS, affine, channel, real),
-            position * CHANNELS + channel,
-        )
-
+        source, start = _source(votes, affine, channel, real, position, positions, strides, CHANNELS)
+        here = position * CHANNELS + channel
         # Route again, keeping each query and sum.
         held, total = _first_pass(source, INPUTS, ROWS, CHANNELS, NORMALISED, SELU)
-        q, s = tl.zeros_like(total), total * (1 / OUTPUTS)
-        if STARTED:
-            s += tl.load(initial + here, real, 0.0)
+        q, s = _first_sum(total, initial + here, real, OUTPUTS, STARTED)
         step = 1
         while step < iterations:
             tl.store(sums + (step - 1) * STEP, s, real)

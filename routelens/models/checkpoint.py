@@ -3,26 +3,31 @@
 import io
 import pickle
 import zipfile
-import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from routelens.data.binary import opened_zip
 from routelens.devices import find_device
 from routelens.errors import InputError, first_line
 from routelens.files import replacing
 from routelens.models.inputs import Task
 from routelens.models.network import Network
 from routelens.models.registry import build
+from routelens.models.wrapping import unwrapped
 from routelens.routing import Routing
 
 FORMAT, FORMAT_VERSION = "routelens checkpoint", 1
 
 
-def save(model: Network, path: str | Path, **extra: Any) -> None:
+def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
     """Write a built-in model so that `load` can rebuild it. A file at `path` stays until this one is whole."""
+    model = unwrapped(model)
+    if not isinstance(model, Network):
+        raise InputError(f"only built-in models have checkpoints; save a {type(model).__name__}'s state_dict() instead")
     contents = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -48,18 +53,19 @@ def read_tensors(path: Path) -> Any:
         raise InputError(f"{path} is not a PyTorch checkpoint" if signature else f"{path} is empty")
     try:
         if signature == b"PK":
-            with zipfile.ZipFile(path) as archive:
+            with opened_zip(path) as archive:
                 if archive.testzip():  # torch.load does not look at the checksums
                     raise zipfile.BadZipFile("a checksum does not match")
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise InputError(f"{path} is cut short or damaged ({first_line(error)})") from error
+    except InputError:
+        raise
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"{path} holds Python objects, and opening it would run their code; it was not opened"
+            f"{path} holds Python objects, and opening it would run their code; it was not opened. "
+            "If you trust it, load it yourself and save only model.state_dict()"
         ) from error
     except Exception as error:  # torch's readers raise whatever the bytes lead them to
-        raise InputError(f"{path} is not a readable PyTorch checkpoint ({first_line(error)})") from error
+        raise InputError(f"{path} is cut short, damaged or no PyTorch checkpoint ({first_line(error)})") from error
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -85,7 +91,7 @@ def load(path: str | Path, device: str | torch.device = "cpu") -> Network:
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use up
             model = build(info["arch"], Task(**contents["task"]), Routing(**info["routing"]), **info["options"])
         model.load_state_dict(contents["weights"])
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(f"{path} does not fit the model that it describes ({error!r:.200})") from error
     model.info = info
     return model.to(find_device(device)).eval()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from routelens.data.transforms import fitted, unit_range
+from routelens.data.transforms import Augmentation, Moves, fitted, unit_range
 from routelens.errors import InputError
 
 
@@ -23,6 +23,9 @@ class Task:
     @property
     def channels(self) -> int:
         return self.image_shape[0]
+
+    def moves(self, rotate: float, shift: int) -> Moves:
+        return Moves(Augmentation(rotate=rotate, shift=shift), self.size, self.fit)
 
     def check(self, shape: tuple[int, ...]) -> None:
         """Refuse a batch shape that is neither the data set's nor the first layer's."""

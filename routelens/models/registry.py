@@ -11,8 +11,11 @@ from routelens.errors import InputError, unknown
 from routelens.models.inputs import Task
 from routelens.models.network import Network
 from routelens.routing import Routing
+from routelens.settings import checked
 
 Builder = Callable[..., Network]
+MAX_PARAMETERS = 10**9
+SURELY_SMALL = 2**18  # pixel values times classes; counting parameters without memory takes a second of imports
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,16 @@ def build(name: str, task: Task, routing: Routing | None = None, **options: Any)
         if option not in signature(found.build).parameters:
             takers = [other for other, each in ARCHITECTURES.items() if option in signature(each.build).parameters]
             raise InputError(f"{name} has no setting {option!r}; it applies to: {', '.join(takers) or 'nothing'}")
+    checked({"size": task.size, **options})  # a checkpoint may claim anything
     routing = routing or Routing()
+    if task.size**2 * task.channels * len(task.classes) > SURELY_SMALL:
+        with torch.device("meta"):
+            count = sum(weight.numel() for weight in found.build(task, routing, **options).parameters())
+        if count > MAX_PARAMETERS:
+            raise InputError(
+                f"{name} would have {count:,} parameters at {task.size} px, and the limit is {MAX_PARAMETERS:,}; "
+                "give a smaller --size"
+            )
     network = found.build(task, routing, **options)
     plain_routing = {key: value for key, value in asdict(routing).items() if key != "edit"}
     network.info = {"arch": name, "options": options, "routing": plain_routing}

@@ -1,10 +1,17 @@
 """P2's four shares: for a trained model, and as training goes."""
 
 import pandas as pd
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from routelens.plots.style import COLOURS, COLUMN_WIDTH, add_caption, line_style, paper_style
+from routelens.plots.style import (
+    COLUMN_WIDTH,
+    AnyFigure,
+    add_caption,
+    canvas,
+    colour,
+    figure_style,
+    line_style,
+)
 
 SHARES = {
     "both": "both right",
@@ -14,16 +21,16 @@ SHARES = {
 }
 
 
-@paper_style()
-def plot_agreement(table: pd.DataFrame, caption: str = "") -> Figure:
+@figure_style()
+def plot_agreement(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
     """Bars for one iteration count, or lines for a sweep."""
     if len(table) > 1:
-        return _lines(table, "iterations", caption)
-    figure = Figure(figsize=(COLUMN_WIDTH, 1.8))
+        return _lines(table, "iterations", caption, figure)
+    figure = canvas(figure, COLUMN_WIDTH, 1.8)
     axes = figure.subplots()
     shares = table.iloc[0][list(SHARES)]
-    bars = axes.barh(list(SHARES.values()), shares, color=COLOURS[:4])
-    axes.bar_label(bars, [f"{share:.2%}" for share in shares], padding=2, fontsize=7)
+    bars = axes.barh(list(SHARES.values()), shares, color=list(map(colour, range(4))))
+    axes.bar_label(bars, [f"{share:.2%}" for share in shares], padding=2, fontsize="small")
     axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], xlabel="share of images")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.invert_yaxis()
@@ -31,14 +38,14 @@ def plot_agreement(table: pd.DataFrame, caption: str = "") -> Figure:
     return figure
 
 
-@paper_style()
-def plot_agreement_history(history: pd.DataFrame, caption: str = "") -> Figure:
+@figure_style()
+def plot_agreement_history(history: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
     """P2's Figure 1, from the history of a run with `record_agreement`."""
-    return _lines(history, "epoch", caption)
+    return _lines(history, "epoch", caption, figure)
 
 
-def _lines(table: pd.DataFrame, along: str, caption: str) -> Figure:
-    figure = Figure(figsize=(COLUMN_WIDTH, 2.6))
+def _lines(table: pd.DataFrame, along: str, caption: str, figure: AnyFigure | None) -> AnyFigure:
+    figure = canvas(figure, COLUMN_WIDTH, 2.6)
     axes = figure.subplots()
     for index, (column, label) in enumerate(SHARES.items()):
         axes.plot(table[along], table[column], label=label, markevery=-(-len(table) // 20), **line_style(index))

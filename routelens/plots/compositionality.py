@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from routelens.plots.style import PAGE_WIDTH, add_caption, line_style, literal, paper_style
+from routelens.plots.style import PAGE_WIDTH, AnyFigure, add_caption, canvas, figure_style, line_style, literal
 
 CONTROL_LABELS = {"intact": "intact", "in_place": "in place", "donor": "donor", "blanked": "blanked"}
 
 
-@paper_style()
-def plot_compositionality(table: pd.DataFrame, caption: str = "") -> Figure:
+@figure_style()
+def plot_compositionality(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
     """One point for each model, with its 95% interval. Models of one `group` look alike."""
     table = pd.DataFrame({"model": "model", "collapsed": False} | dict(table[table.measure == "score"]))
     groups = list(table.groupby("group" if "group" in table else "model", sort=False))
-    figure = Figure(figsize=(PAGE_WIDTH, 2.9 + 0.07 * len(groups)))
+    figure = canvas(figure, PAGE_WIDTH, 2.9 + 0.07 * len(groups))
     routed, unrouted, controls = figure.subplots(1, 3, width_ratios=(4, 1, 5))
     unrouted.sharey(routed)
     control_place = table.control.map({name: place for place, name in enumerate(CONTROL_LABELS)})

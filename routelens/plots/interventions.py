@@ -2,20 +2,28 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
-from routelens.plots.style import COLUMN_WIDTH, add_caption, layer_legend, line_style, literal, paper_style
+from routelens.plots.style import (
+    COLUMN_WIDTH,
+    AnyFigure,
+    add_caption,
+    canvas,
+    figure_style,
+    layer_legend,
+    line_style,
+    literal,
+)
 
 LABELS = {kind: kind for kind in ("identity", "uniform", "matched", "random", "frozen", "shuffled", "hardened")}
 LABELS["matched"] = "uniform,\nmatched"
 
 
-@paper_style()
-def plot_interventions(table: pd.DataFrame, caption: str = "") -> Figure:
+@figure_style()
+def plot_interventions(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
     """A point for each layer and intervention, with the 95% interval of the change in accuracy."""
     layers = table.layer.nunique()
     kinds = [kind for kind in LABELS if kind in set(table.intervention)]
-    figure = Figure(figsize=(COLUMN_WIDTH, 1.1 + len(kinds) * (0.2 + 0.06 * layers) + 0.06 * layers))
+    figure = canvas(figure, COLUMN_WIDTH, 1.1 + len(kinds) * (0.2 + 0.06 * layers) + 0.06 * layers)
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     labelled = table.change.notna().any()
     for index, (layer, rows) in enumerate(table.groupby("layer", sort=False)):

@@ -3,16 +3,17 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from routelens.plots.style import (
-    COLOURS,
     PAGE_WIDTH,
+    AnyFigure,
     add_caption,
     by_iterations,
+    canvas,
+    colour,
+    figure_style,
     layer_legend,
     literal,
-    paper_style,
 )
 
 PANELS = {
@@ -25,18 +26,18 @@ PANELS = {
 }
 
 
-@paper_style()
-def plot_measures(table: pd.DataFrame, caption: str = "") -> Figure:
+@figure_style()
+def plot_measures(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
     """Lines against the iteration count for a sweep, or bars by layer for one count."""
     if table.layer.duplicated().any():
-        figure = Figure(figsize=(PAGE_WIDTH, 3.4 + 0.05 * table.layer.nunique()))
+        figure = canvas(figure, PAGE_WIDTH, 3.4 + 0.05 * table.layer.nunique())
         for axes, (column, label) in zip(figure.subplots(2, 3, sharex=True).flat, PANELS.items(), strict=True):
             by_iterations(axes, table, column)
             top = _top(table[column])
             axes.set(ylabel=label, ylim=(-0.03 * top, 1.03 * top))
         layer_legend(figure, axes)
     else:
-        figure = Figure(figsize=(PAGE_WIDTH, 0.9 + 0.25 * len(table)))
+        figure = canvas(figure, PAGE_WIDTH, 0.9 + 0.25 * len(table))
         grid = figure.subplots(1, len(PANELS), sharey=True)
         for axes, (column, label) in zip(grid, PANELS.items(), strict=True):
             _bars(axes, table[column])
@@ -53,6 +54,8 @@ def _top(values: pd.Series) -> float:
 
 
 def _bars(axes: Axes, values: pd.Series) -> None:
-    bars = axes.barh(np.arange(len(values)), values.fillna(0), 0.6, color=COLOURS[0])
-    axes.bar_label(bars, ["none" if pd.isna(value) else f"{value:.3f}" for value in values], padding=2, fontsize=7)
+    bars = axes.barh(np.arange(len(values)), values.fillna(0), 0.6, color=colour(0))
+    axes.bar_label(
+        bars, ["none" if pd.isna(value) else f"{value:.3f}" for value in values], padding=2, fontsize="small"
+    )
     axes.set(xlim=(0, 1.5 * _top(values)), xticks=np.array([0, 0.5, 1]) * np.ceil(_top(values)))

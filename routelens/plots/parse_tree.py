@@ -12,10 +12,19 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
-from matplotlib.figure import Figure, FigureBase
+from matplotlib.figure import FigureBase
 from matplotlib.patches import Rectangle
 
-from routelens.plots.style import COLOURS, COLUMN_WIDTH, PAGE_WIDTH, add_caption, literal, paper_style
+from routelens.plots.style import (
+    COLUMN_WIDTH,
+    PAGE_WIDTH,
+    AnyFigure,
+    add_caption,
+    canvas,
+    colour,
+    figure_style,
+    literal,
+)
 
 if TYPE_CHECKING:
     from routelens.analysis.parse_tree import Node, ParseTree
@@ -31,8 +40,10 @@ KEY = (
 )
 
 
-@paper_style()
-def plot_parse_trees(trees: Sequence[ParseTree], mean: pd.DataFrame | None = None, caption: str = "") -> Figure:
+@figure_style()
+def plot_parse_trees(
+    trees: Sequence[ParseTree], mean: pd.DataFrame | None = None, caption: str = "", *, figure: AnyFigure | None = None
+) -> AnyFigure:
     """The trees side by side. The `mean` tree, which `caption` describes, goes beside one tree or under several."""
     columns = max(4, *(_leaves(tree.root) for tree in trees)) + 0.8
     depth = max(_depth(tree.root) for tree in trees)
@@ -42,7 +53,7 @@ def plot_parse_trees(trees: Sequence[ParseTree], mean: pd.DataFrame | None = Non
     under = 0.0 if mean is None or beside else _mean_height(mean)
     width = tree_width * len(trees) + (PAGE_WIDTH - 4.2 if beside else 0)
     height = max(height, _mean_height(mean)) if beside else height
-    figure = Figure(figsize=(width, height + under + 0.35))
+    figure = canvas(figure, width, height + under + 0.35)
     upper: FigureBase = figure
     if mean is not None:
         if beside:
@@ -52,13 +63,13 @@ def plot_parse_trees(trees: Sequence[ParseTree], mean: pd.DataFrame | None = Non
         _mean_tree(rest, mean, textwrap.fill(f"Mean tree. {caption}".strip(), 44 if beside else 100))
     for axes, tree in zip(upper.subplots(1, len(trees), squeeze=False).flat, trees, strict=True):
         _tree(axes, tree, columns, depth)
-    upper.supxlabel(textwrap.fill(KEY, int(19 * tree_width * len(trees))), fontsize=6.5, color="0.3")
+    upper.supxlabel(textwrap.fill(KEY, int(19 * tree_width * len(trees))), fontsize="x-small", color="0.3")
     return figure
 
 
-@paper_style()
-def plot_mean_tree(mean: pd.DataFrame, caption: str = "") -> Figure:
-    figure = Figure(figsize=(COLUMN_WIDTH, _mean_height(mean)))
+@figure_style()
+def plot_mean_tree(mean: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    figure = canvas(figure, COLUMN_WIDTH, _mean_height(mean))
     _mean_tree(figure, mean, "")
     add_caption(figure, caption)
     return figure
@@ -81,7 +92,7 @@ def _tree(axes: Axes, tree: ParseTree, columns: float, depth: int) -> None:
     _and_node(axes, tree.root, pixels, left, 0, layers)
     for y, names in layers.items():
         text = literal(textwrap.fill(", ".join(names), 20))
-        axes.text(-0.55, y + LEVEL / 2 - 0.2, text, rotation=90, ha="center", va="center", fontsize=7)
+        axes.text(-0.55, y + LEVEL / 2 - 0.2, text, rotation=90, ha="center", va="center", fontsize="small")
     verdict = "" if tree.predicted == tree.label else f" (predicted: {tree.predicted})"
     title = f"{tree.title}{': ' if tree.title else ''}class {tree.label}, score {tree.score:.3f}{verdict}"
     axes.set_title(literal(textwrap.fill(title, 52)))
@@ -95,9 +106,11 @@ def _and_node(axes: Axes, node: Node, pixels: np.ndarray, left: float, y: float,
     layers.setdefault(y, {})[node["layer"]] = None
     activation = min(node["activation"] or 0.0, 1.0)
     axes.plot(x, y, "o", markersize=13, color=ACTIVATION(activation), markeredgecolor="0.2", mew=0.6, zorder=3)
-    axes.text(x, y + 0.01, node["output"], ha="center", va="center", fontsize=7, color="w" if activation > 0.6 else "k")
+    axes.text(
+        x, y + 0.01, node["output"], ha="center", va="center", fontsize="small", color="w" if activation > 0.6 else "k"
+    )
     count = f"{len(node['children'])} of {node['chosen_by']}" if node["chosen_by"] else "none"
-    axes.text(x + 0.23, y - 0.05, count, va="center", fontsize=6, color="0.3")
+    axes.text(x + 0.23, y - 0.05, count, va="center", fontsize="x-small", color="0.3")
     for child in node["children"]:
         middle = left + _leaves(child["source"]) / 2
         line = {"lw": 0.3 + 1.7 * child["link"], "ls": "-" if node["chosen_by"] else "--", "solid_capstyle": "butt"}
@@ -115,9 +128,9 @@ def _or_node(axes: Axes, node: Node, parent: int, pixels: np.ndarray, x: float, 
     edges, floor = np.linspace(left, left + SIDE, len(links) + 1), y + BARS
     heights = floor - BAR_HEIGHT * links / links.max()
     axes.stairs(heights, edges, baseline=floor, fill=True, color="0.7")
-    axes.stairs(heights[[parent]], edges[[parent, parent + 1]], baseline=floor, fill=True, color=COLOURS[1])
-    axes.text(x, floor - BAR_HEIGHT, f"{node['link']:.2f}", ha="center", va="bottom", fontsize=6)
-    axes.text(x, top + SIDE + 0.04, node["input"], ha="center", va="top", fontsize=6)
+    axes.stairs(heights[[parent]], edges[[parent, parent + 1]], baseline=floor, fill=True, color=colour(1))
+    axes.text(x, floor - BAR_HEIGHT, f"{node['link']:.2f}", ha="center", va="bottom", fontsize="x-small")
+    axes.text(x, top + SIDE + 0.04, node["input"], ha="center", va="top", fontsize="x-small")
 
     scale = SIDE / max(pixels.shape[:2])
     shown = pixels
@@ -127,7 +140,7 @@ def _or_node(axes: Axes, node: Node, parent: int, pixels: np.ndarray, x: float, 
         shown = 0.45 + 0.45 * pixels
         shown[inside] = pixels[inside]
         corner = (left + scale * column, top + scale * row)
-        axes.add_patch(Rectangle(corner, scale * width, scale * height, fill=False, color=COLOURS[3], lw=0.8))
+        axes.add_patch(Rectangle(corner, scale * width, scale * height, fill=False, color=colour(3), lw=0.8))
     axes.imshow(shown, extent=(left, left + scale * shown.shape[1], top + scale * shown.shape[0], top))
 
 
@@ -158,15 +171,15 @@ def _mean_tree(figure: FigureBase, mean: pd.DataFrame, title: str) -> None:
         size = min(10, 150 / outputs) ** 2
         axes.scatter(places, [level + 1] * outputs, size, ACTIVATION(activations), edgecolors="0.2", lw=0.4, zorder=3)
         for place, (output, activation) in zip(places, activations.items(), strict=True) if outputs <= 16 else ():
-            colour = "w" if activation > 0.6 else "k"
-            axes.text(place, level + 1, output, ha="center", va="center_baseline", fontsize=6, color=colour)
+            ink = "w" if activation > 0.6 else "k"
+            axes.text(place, level + 1, output, ha="center", va="center_baseline", fontsize="x-small", color=ink)
     layers = mean.layer.unique()
     names = [literal(textwrap.fill(layer.replace(".", ". "), 12)) for layer in layers]
     axes.set_yticks(np.arange(len(layers)) + 0.55, names, rotation=90, va="center")
     axes.set(xlim=(-0.02, 1.02), ylim=(0.05, len(layers) + 0.15), xticks=[])
-    axes.set_xlabel("each input, joined to its strongest mean parent\n(line width: mean link)", fontsize=7)
+    axes.set_xlabel("each input, joined to its strongest mean parent\n(line width: mean link)", fontsize="small")
     axes.set_title(literal(title))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     key = figure.colorbar(edges, ax=axes, location="bottom", aspect=40, shrink=0.7, pad=0.02)
-    key.set_label("standard deviation of the link over images", fontsize=7)
+    key.set_label("standard deviation of the link over images", fontsize="small")

@@ -2,13 +2,21 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
+from matplotlib import colormaps, rcParams
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import BoundaryNorm, ListedColormap
-from matplotlib.figure import Figure
 
-from routelens.plots.style import COLUMN_WIDTH, add_caption, by_iterations, layer_legend, literal, paper_style
+from routelens.plots.style import (
+    COLUMN_WIDTH,
+    AnyFigure,
+    add_caption,
+    by_iterations,
+    canvas,
+    figure_style,
+    layer_legend,
+    literal,
+)
 
 PANELS = {
     "near_zero": "links < 0.01",
@@ -23,17 +31,18 @@ def polarization_summary(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns=["bin_low", "bin_high", "count"]).drop_duplicates(["layer", "iterations"])
 
 
-@paper_style()
-def plot_polarization(table: pd.DataFrame, caption: str = "") -> Figure:
+@figure_style()
+def plot_polarization(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    """The histograms of each layer, above the shares at each end and the size of each step."""
     layers, counts = table.layer.unique(), np.sort(table.iterations.unique())
     columns = 1 if len(layers) <= 2 else 2
     rows = -(-len(layers) // columns)
     heights = [0.6 + rows * (1.2 if len(layers) == 1 else 0.85), 2.1]
-    figure = Figure(figsize=(COLUMN_WIDTH, sum(heights) + 0.35 + 0.06 * len(layers)))
+    figure = canvas(figure, COLUMN_WIDTH, sum(heights) + 0.35 + 0.06 * len(layers))
     add_caption(figure, caption)
     upper, lower = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
 
-    colours = ListedColormap(colormaps["viridis_r"](np.linspace(0.08, 1, len(counts))))
+    colours = ListedColormap(colormaps[rcParams["image.cmap"]](np.linspace(0.08, 1, len(counts))))
     grid = upper.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, layer in zip(grid, layers, strict=False):
         _histograms(axes, table[table.layer == layer], dict(zip(counts, colours.colors, strict=True)))  # type: ignore[arg-type]

@@ -1,19 +1,23 @@
 """The look of every figure: readable at a paper's column width, and by colour-blind readers."""
 
+import io
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
+from routelens.errors import InputError, unknown
 from routelens.files import replacing
 
+AnyFigure = Figure | SubFigure
 COLUMN_WIDTH, PAGE_WIDTH = 3.4, 7.0  # inches
 # Okabe and Ito's palette.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#999999")
@@ -21,57 +25,109 @@ MARKERS = "osD^vPX*"
 
 STYLE: dict[Any, Any] = {
     "font.size": 8,
-    "axes.titlesize": 8,
-    "figure.titlesize": 8,
-    "figure.labelsize": 8,
-    "legend.fontsize": 7,
-    "legend.title_fontsize": 7,
+    "axes.titlesize": "medium",
+    "figure.titlesize": "medium",
+    "figure.labelsize": "medium",
+    "legend.fontsize": "small",
+    "legend.title_fontsize": "small",
     "legend.frameon": False,
-    "xtick.labelsize": 7,
-    "ytick.labelsize": 7,
+    "xtick.labelsize": "small",
+    "ytick.labelsize": "small",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.prop_cycle": f"cycler(color={COLOURS})",
     "lines.linewidth": 1.2,
     "lines.markersize": 3.5,
     "figure.constrained_layout.use": True,
+    "image.cmap": "viridis_r",
     "savefig.dpi": 220,
-    "pdf.fonttype": 42,  # publishers reject Type 3 fonts
+    "pdf.fonttype": 42,
+    "ps.fonttype": 42,
 }
 
 
+_style = ContextVar("style", default=STYLE)
+
+
 @contextmanager
-def paper_style() -> Iterator[None]:
-    """Use as `@paper_style()` on a function that draws."""
-    with mpl.rc_context(STYLE):
-        yield
+def figure_style(changes: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Our matplotlib settings, with `changes` to them, for whatever is drawn or saved inside the block."""
+    for name in changes or {}:
+        if name not in mpl.rcParams:
+            raise unknown("matplotlib setting", name, mpl.rcParams)
+    before = _style.set({**_style.get(), **(changes or {})})
+    try:
+        with mpl.rc_context(_style.get()):
+            yield
+    finally:
+        _style.reset(before)
+
+
+class PaperFigure(Figure):
+    """Saved without Type 3 fonts, which publishers reject, and shown by a notebook without pyplot."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with figure_style():
+            super().savefig(*args, **options)
+
+    def _repr_png_(self) -> bytes:
+        return png_bytes(self, dpi=130)
+
+
+def canvas(given: AnyFigure | None, width: float, height: float) -> AnyFigure:
+    """The caller's figure or subfigure, or a new one of that size in inches."""
+    if given is None:
+        return PaperFigure(figsize=(width, height))
+    if not isinstance(given, AnyFigure):
+        raise InputError(f"figure must be a Figure, or one of figure.subfigures(...), not {type(given).__name__}")
+    whole: Any = given
+    while isinstance(whole, SubFigure):
+        whole = whole.figure
+    whole.set_layout_engine("constrained")  # legends are placed outside the axes
+    return given
 
 
 def literal(text: object) -> str:
     """A user's name for something, safe from matplotlib's maths markup and its rule that hides `_labels`."""
-    escaped = str(text).replace("$", r"\$")
+    escaped = str(text).encode(errors="backslashreplace").decode().replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
-@paper_style()
-def save_figure(figure: Figure, stem: Path) -> list[Path]:
-    """Write `stem`.png and `stem`.pdf."""
-    paths = [stem.with_name(f"{stem.name}.{kind}") for kind in ("png", "pdf")]
-    for path, metadata in zip(paths, (None, {"CreationDate": None}), strict=True):
-        with replacing(path) as file:
-            figure.savefig(file, format=path.suffix[1:], metadata=metadata)
+@figure_style()
+def save_figure(figure: Any, path: str | Path) -> list[Path]:
+    """Write `path` if it ends in .pdf, .png or .svg. Otherwise write it with .png added, and with .pdf."""
+    paths = (
+        [Path(path)] if Path(path).suffix in (".pdf", ".png", ".svg") else [Path(f"{path}.png"), Path(f"{path}.pdf")]
+    )
+    for each in paths:
+        with replacing(each) as file:
+            undated = {"CreationDate": None} if each.suffix == ".pdf" else None
+            figure.savefig(file, format=each.suffix[1:], metadata=undated)
     return paths
 
 
+@figure_style()
+def png_bytes(figure: Any, dpi: int) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi)
+    return buffer.getvalue()
+
+
+def colour(index: int) -> Any:
+    colours = mpl.rcParams["axes.prop_cycle"].by_key()["color"]
+    return colours[index % len(colours)]
+
+
 def line_style(index: int) -> dict[str, Any]:
-    """Lines differ in marker as well as colour, and in dashes once the colours run out."""
-    turn, place = divmod(index, len(COLOURS))
-    return {"color": COLOURS[place], "marker": MARKERS[place], "linestyle": ("-", "--", ":")[turn % 3]}
+    """Lines differ in marker as well as colour, and in dashes once the markers run out."""
+    turn, place = divmod(index, len(MARKERS))
+    return {"color": colour(index), "marker": MARKERS[place], "linestyle": ("-", "--", ":")[turn % 3]}
 
 
-def add_caption(figure: Figure, caption: str) -> None:
+def add_caption(figure: AnyFigure, caption: str) -> None:
     if caption:
-        figure.suptitle(literal(_wrapped(caption, int(figure.get_figwidth() * 16))))
+        inches = figure.bbox.width / figure.dpi
+        figure.suptitle(literal(_wrapped(caption, int(128 * inches / mpl.rcParams["font.size"]))))
 
 
 def _wrapped(caption: str, width: int) -> str:
@@ -88,7 +144,7 @@ def by_iterations(axes: Axes, table: pd.DataFrame, column: str) -> None:
     axes.set_xlabel("iterations")
 
 
-def layer_legend(figure: Figure, axes: Axes) -> None:
+def layer_legend(figure: AnyFigure, axes: Axes) -> None:
     handles, labels = axes.get_legend_handles_labels()
     if len(labels) > 1:
         columns = max(1, min(4, 48 // (7 + max(map(len, labels)))))

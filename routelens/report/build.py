@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from routelens.analysis.survey import survey
 from routelens.errors import InputError
 from routelens.report.page import Report
+from routelens.report.survey import survey
 
 
 def build_report(

@@ -12,16 +12,15 @@ import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
-from matplotlib.figure import Figure
 
 from routelens import __version__, wording
-from routelens.files import replacing
-from routelens.plots.display import png_bytes
+from routelens.files import write_text
 from routelens.plots.parse_tree import plot_mean_tree, plot_parse_trees
+from routelens.plots.style import AnyFigure, png_bytes
 from routelens.report.sections import SECTIONS
 
 if TYPE_CHECKING:
-    from routelens.analysis.survey import Survey
+    from routelens.report.survey import Survey
 
 DPI = 200
 PIXELS_PER_INCH = 125  # on the page
@@ -38,7 +37,7 @@ class Report:
         return {name: _sentences(survey) for name, survey in self.surveys.items()}
 
     @cached_property
-    def figures(self) -> dict[str, dict[str, Figure]]:
+    def figures(self) -> dict[str, dict[str, AnyFigure]]:
         return {name: _figures(name, survey) for name, survey in self.surveys.items()}
 
     @cached_property
@@ -65,9 +64,7 @@ class Report:
         return page.render(report=self, sections=SECTIONS, histograms=histograms, counts=counts, version=__version__)
 
     def save(self, path: str | Path) -> Path:
-        with replacing(Path(path)) as file:
-            file.write(self.html.encode(errors="backslashreplace"))
-        return Path(path)
+        return write_text(Path(path), self.html)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and script apart from the notebook's.
@@ -86,7 +83,7 @@ def _sentences(survey: Survey) -> dict[str, str]:
     return sentences | ({"parse_tree": " ".join(map(wording.parse_tree, survey.trees))} if survey.trees else {})
 
 
-def _figures(name: str, survey: Survey) -> dict[str, Figure]:
+def _figures(name: str, survey: Survey) -> dict[str, AnyFigure]:
     tables = survey.tables
     figures = {
         # The face test has images of its own, which the caption does not describe.
@@ -146,6 +143,6 @@ def _cell(value: object) -> str:
     return str(value)
 
 
-def _picture(figure: Figure) -> dict[str, Any]:
-    width, height = (round(PIXELS_PER_INCH * side) for side in figure.get_size_inches())
+def _picture(figure: AnyFigure) -> dict[str, Any]:
+    width, height = (round(PIXELS_PER_INCH * side / figure.dpi) for side in figure.bbox.size)
     return {"data": b64encode(png_bytes(figure, DPI)).decode(), "width": width, "height": height}

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from routelens import wording
 from routelens.plots.agreement import plot_agreement
@@ -13,6 +12,7 @@ from routelens.plots.entropy import plot_entropy
 from routelens.plots.interventions import plot_interventions
 from routelens.plots.measures import plot_measures
 from routelens.plots.polarization import plot_polarization
+from routelens.plots.style import AnyFigure
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Section:
     title: str
     about: str
     sentence: Callable[[pd.DataFrame], str]
-    plot: Callable[[pd.DataFrame, str], Figure]
+    plot: Callable[[pd.DataFrame, str], AnyFigure]
     columns: dict[str, str]  # those shown, each with its definition
 
 

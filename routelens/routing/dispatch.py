@@ -42,8 +42,15 @@ def route(
         raise InputError(
             f"activations must have shape {list(votes.shape[:-2])}, one for each input, not {list(activations.shape)}"
         )
+    if activations is not None and _can_be_read(activations) and (activations < 0).any():
+        raise InputError("activations must be at least 0: they are lengths or probabilities, not logits")
     plan = Routing(router, iterations, links, link_scale, detach_links, edit, options)
     return run(plan, plan.router_class(**options), Votes(votes), activations)
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    recording = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (torch.compiler.is_compiling() or recording or tensor.is_meta) and switch.is_plain(tensor)
 
 
 def run(plan: Routing, router: Router, votes: Votes, activations: Tensor | None) -> RoutingResult:

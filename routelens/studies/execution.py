@@ -11,7 +11,7 @@ import torch
 
 from routelens.devices import find_device
 from routelens.errors import InputError, JobError, first_line
-from routelens.files import replacing
+from routelens.files import sole_writer, write_text
 from routelens.kernels.memory import keep_freed_memory
 from routelens.models.checkpoint import load
 from routelens.plugins import run_plugins
@@ -36,13 +36,14 @@ class Job:
         logging.getLogger("routelens").setLevel(logging.ERROR)  # the results say which runs collapsed
         try:
             run_plugins(self.plugins)
-            self._train(self.run, self.run.checkpoint, device)
-            self._measure(device)
+            with sole_writer(self.run.folder / "job", wait=True):  # another study may be doing this very run
+                self._train(self.run, self.run.checkpoint, device)
+                self._measure(device)
         except (InputError, JobError) as error:
-            self.run.failure.write_text(str(error), encoding="utf-8")
+            write_text(self.run.failure, str(error))
         except Exception as error:
             message = f"{type(error).__name__}: {first_line(error)}\n{traceback.format_exc()}"
-            self.run.failure.write_text(message, encoding="utf-8")
+            write_text(self.run.failure, message)
 
     def checkpoint(self) -> Any:
         """What submitit requeues on pre-emption: this same job, which resumes from its partial checkpoint."""
@@ -72,5 +73,4 @@ class Job:
         for measurement in self.run.measurements.values():
             if not (path := self.run.result(measurement)).exists():
                 result = about | measure(model, scored, measurement, self.run.settings.seed)
-                with replacing(path) as file:
-                    file.write(json.dumps(result).encode())
+                write_text(path, json.dumps(result))

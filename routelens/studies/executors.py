@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ import torch
 
 from routelens.devices import find_device
 from routelens.errors import InputError, JobError, first_line
+from routelens.processes import end_with_parent
 from routelens.studies.execution import Job
 
 Executor = Callable[[list[Job]], Iterator[Job]]
@@ -45,7 +47,7 @@ def run_locally(jobs: list[Job], devices: list[str]) -> Iterator[Job]:
         """A shared pool would fail every job when one worker dies."""
         device = free.get()
         try:
-            with suppress(BrokenExecutor), ProcessPoolExecutor(1, context) as process:
+            with suppress(BrokenExecutor), ProcessPoolExecutor(1, context, end_with_parent) as process:
                 process.submit(job, device).result()
         finally:
             free.put(device)
@@ -63,6 +65,9 @@ def run_on_slurm(jobs: list[Job], logs: Path, options: dict[str, Any]) -> Iterat
     """`options` are submitit's Slurm parameters, such as partition, time and gpus_per_node."""
     import submitit
 
+    # Slurm reads % and \ in a log's path as patterns, and a line break would end the #SBATCH line that holds it.
+    if odd := re.search(r"[%\\\n\r]", str(logs.absolute())):
+        raise InputError(f"Slurm cannot use a path with {odd[0]!r} in it; choose another --runs")
     try:
         executor = submitit.SlurmExecutor(logs, max_num_timeout=20)
         executor.update_parameters(**{"job_name": "routelens", "time": 240, "cpus_per_task": jobs[0].threads} | options)

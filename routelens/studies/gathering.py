@@ -6,27 +6,31 @@ from typing import Any
 
 import pandas as pd
 
-from routelens.files import write_csv
-from routelens.plots.results_folder import draw, write_about
-from routelens.plots.study_table import ROW
+from routelens.csv_files import write_csv
+from routelens.faces.manifest import read_swapped
+from routelens.files import sole_writer
+from routelens.results.folder import RUNS, draw, write_about
+from routelens.results.summary import ROW
 from routelens.studies.planning import Plan
 from routelens.studies.runs import Measurement, Run
 from routelens.studies.study import METRICS, bundled_folder
 
+OPTIONAL = ("summary", "differences", "polarization", "agreement_history", "face_pair")
+
 
 def publish(plan: Plan, out: Path) -> Path:
     """Save and draw the plan's results in its own folder under `out`, and return that folder."""
-    folder = out / f"{plan.study.name}-{plan.scale}"
-    _write_results(plan, folder)
-    draw(folder)
+    folder = out / plan.folder_name
+    with sole_writer(folder / RUNS):
+        if not (plan.missing and (folder / RUNS).exists()):  # else keep what a machine with the data has measured
+            _write_results(plan, folder)
+        draw(folder)
     return folder
 
 
 def _write_results(plan: Plan, folder: Path) -> None:
     """Write `runs.csv`, `about.json` and what the study's own figures are drawn from."""
     study = plan.study
-    if plan.missing and (folder / "runs.csv").exists():
-        return  # keep what a machine with the data has measured
     rows, results = [], []
     for cell, run, measurement in plan.rows:
         results.append(result := _result(run, measurement))
@@ -37,7 +41,10 @@ def _write_results(plan: Plan, folder: Path) -> None:
         rows.append(row | sizes | {"status": status} | {m: result.get("metrics", {}).get(m) for m in study.metrics})
     table = pd.DataFrame(rows)
     if rows:
-        write_csv(table, folder / "runs.csv")
+        write_csv(table, folder / RUNS)
+    for name in OPTIONAL:  # one that is not made again would stand under the new caption
+        for ending in ("csv", "npy", "png", "pdf"):
+            (folder / f"{name}.{ending}").unlink(missing_ok=True)
     write_about(
         folder,
         title=study.title,
@@ -45,6 +52,7 @@ def _write_results(plan: Plan, folder: Path) -> None:
         metrics={name: METRICS[name] for name in study.metrics},
         rows=list(dict.fromkeys((cell.model, cell.variant, cell.test_name) for cell in study.cells(plan.scale))),
         published=_published(plan),
+        baseline=study.baseline,
     )
     _write_figure_data(plan, results, folder)
 
@@ -69,13 +77,22 @@ def _caption(plan: Plan, table: pd.DataFrame) -> str:
     warning = "" if not plan.study.images or (plan.scale == "paper" and as_published) else " Not the published setting."
     return (
         f"{plan.scale.capitalize()} scale on {plan.data_name}: {span('train_images')} training images at "
-        f"{span('size')} px, {span('steps')} steps, scored on {span('test_images')} {split} images.{warning}"
+        f"{span('size')} px, {span('steps')} steps, "
+        f"scored on {span('test_images')} {split} images{_faces(plan)}.{warning}"
     )
+
+
+def _faces(plan: Plan) -> str:
+    measurement = plan.rows[0][2]
+    if not measurement.swapped:
+        return ""
+    faces = read_swapped(measurement.swapped)
+    return f" and {min(len(faces), measurement.test.get('limit', len(faces))):,} swapped faces"
 
 
 def _published(plan: Plan) -> list[dict[str, Any]]:
     table = pd.read_csv(bundled_folder() / "published.csv", keep_default_na=False, dtype=str)
-    return table[table.study == plan.study.name].drop(columns="study").to_dict("records")
+    return table[table.study == plan.study.published].drop(columns="study").to_dict("records")
 
 
 def _write_figure_data(plan: Plan, results: list[dict[str, Any]], folder: Path) -> None:

@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from routelens.analysis.agreement import agreement
 from routelens.analysis.entropy import entropy
-from routelens.analysis.evaluation import evaluate
+from routelens.analysis.passes import passes
 from routelens.analysis.polarization import polarization
 from routelens.data.batches import Batches
 from routelens.data.dataset import at_most
-from routelens.data.transforms import Augmentation
+from routelens.errors import InputError
 from routelens.metrics.agreement import SHARES
 from routelens.models import Network, rerouted
 from routelens.studies.runs import Measurement
@@ -22,18 +23,16 @@ HISTOGRAM_COUNTS = (1, 2, 3, 5, 10)
 def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -> dict[str, Any]:
     """Plain values: `metrics`, the number of images, and `polarization` rows if they were asked for."""
     test, wanted, settings = measurement.test, set(measurement.metrics), model.info["settings"]
-    moves = Augmentation(
-        rotate=test.get("rotate", settings["test_rotate"]), shift=test.get("shift", settings["test_shift"])
-    )
+    moves = model.task.moves(test.get("rotate", settings["test_rotate"]), test.get("shift", settings["test_shift"]))
     rows = at_most(scored.rows, test.get("limit"))
-    batches = Batches(scored.dataset, rows=rows, moved=(moves, model.task.size, model.task.fit))
+    batches = Batches(scored.dataset, rows=rows, moved=moves)
     changes = {"router": test.get("router"), "links": test.get("links"), "iterations": test.get("iters")}
 
     torch.manual_seed(seed)
     result: dict[str, Any] = {"test_images": len(rows)}
     values = {"best_accuracy": 100 * max(row["accuracy"] for row in model.info["history"])}
     with rerouted(model, **{name: value for name, value in changes.items() if value is not None}):
-        values["accuracy"] = 100 * evaluate(model, batches).accuracy.item()
+        scores = _scores(model, batches)
         if model.stage_names:
             values |= _of_links(model, batches, wanted)
             if measurement.polarization:
@@ -42,8 +41,25 @@ def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -
             from routelens.studies.faces import face_metrics  # late: only face studies need an image decoder
 
             values |= face_metrics(model, measurement.swapped, test.get("limit"))
+    values |= _of_scores(scores, torch.from_numpy(scored.dataset.labels[rows]), model.scores_are_lengths)
+    if "flipped" in wanted:
+        values["flipped"] = 100 * (scores.argmax(-1) != _scores(model, batches).argmax(-1)).double().mean().item()
     metrics = {name: float(values[name]) for name in measurement.metrics if name in values}
     return result | {"metrics": metrics, "history": model.info["history"] if settings["record_agreement"] else []}
+
+
+def _scores(model: Network, batches: Batches) -> Tensor:
+    scores = torch.cat([each.scores for each in passes(model, batches, links=False)]).cpu().double()
+    if scores.isnan().any():
+        raise InputError("the model's scores are NaN under this test")
+    return scores
+
+
+def _of_scores(scores: Tensor, labels: Tensor, are_lengths: bool) -> dict[str, float]:
+    """A capsule's length is read as the probability of its class."""
+    accuracy = (scores.argmax(-1) == labels).double().mean().item()
+    confidence = (scores if are_lengths else scores.softmax(-1)).amax(-1).mean().item()
+    return {"accuracy": 100 * accuracy, "overconfidence": 100 * (confidence - accuracy)}
 
 
 def _of_links(model: Network, batches: Batches, wanted: set[str]) -> dict[str, float]:

@@ -19,11 +19,18 @@ class Plan:
     scale: str
     data: Data
     missing: str = ""  # why its data cannot be had
+    replaced: bool = False  # by --data
     rows: list[tuple[Cell, Run, Measurement]] = field(default_factory=list)
 
     @property
     def data_name(self) -> str:
         return self.data.name or self.data.path.name
+
+    @property
+    def folder_name(self) -> str:
+        """Results on other data than the study's own do not replace those on it."""
+        replaced = self.replaced and self.data_name != self.study.data
+        return f"{self.study.name}-{self.scale}" + (f"-{self.data_name}" if replaced else "")
 
 
 @dataclass
@@ -45,12 +52,15 @@ class Planner:
             missing = missing or lacking
         if FACE_METRICS & set(study.metrics) and data.format != "folder":
             missing = missing or f"{data.name or data.path} is not a folder of faces and other images"
-        plan = Plan(study, self.scale, data, missing and f"{missing}. {study.get_data}".rstrip(". "))
+        plan = Plan(study, self.scale, data, missing and f"{missing}. {study.get_data}".rstrip(". "), bool(self.data))
         if missing and not self.dry:
             return plan
         for cell in cells:
             swapped = self._swapped(cell, data) if FACE_METRICS & set(study.metrics) and not self.dry else None
-            measurement = Measurement(cell.test, study.metrics, "polarization" in study.figures, swapped)
+            code = self.runs.measuring_code + (
+                self.runs.router_code(cell.test["router"]) if "router" in cell.test else []
+            )
+            measurement = Measurement(cell.test, study.metrics, "polarization" in study.figures, swapped, code)
             run = self.runs.add(cell, data, others.get((cell.pretrain or {}).get("data")), measurement)
             plan.rows.append((cell, run, measurement))
         return plan
@@ -73,5 +83,5 @@ class Planner:
         from routelens.studies.faces import swap_held_out_faces  # late: only face studies need an image decoder
 
         settings = completed(cell.settings, data)
-        name = f"faces-{digest([self.runs.data_digest(data), settings.validation])}"
+        name = f"faces-{digest([self.runs.data_digest(data), settings.validation, *self.runs.measuring_code])}"
         return swap_held_out_faces(data, settings, self.runs.folder / name)

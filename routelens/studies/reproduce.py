@@ -39,4 +39,4 @@ def reason(run: Run) -> str:
 
 
 def _described(run: Run) -> str:
-    return f"{run.folder.name} ({run.settings.arch}, {run.settings.router}, seed {run.settings.seed})"
+    return f"{run.folder.name} ({run.label}, seed {run.settings.seed})"

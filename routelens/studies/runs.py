@@ -1,30 +1,55 @@
 """A run is known by a digest of all that decides its weights, so studies share runs and never reuse a stale one."""
 
 import hashlib
+import inspect
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from routelens import __version__
+import routelens
 from routelens.data.sources import Data
-from routelens.routing.router import is_built_in
+from routelens.routing.router import BASELINES, find_router, is_built_in
 from routelens.settings import Settings
 from routelens.studies.study import Cell
 from routelens.training.setup import completed, routing_of
+
+PACKAGE = Path(routelens.__file__).parent
+TRAINING_CODE = ("data", "kernels", "models", "routing", "training")
+MEASURING_CODE = ("analysis", "faces", "metrics", "studies")
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def content_digest(path: Path) -> str:
+def content_digest(path: Path, ancestors: frozenset[Path] = frozenset()) -> str:
     """Of a file, or of the names and contents of a folder's files. Where it lies does not count."""
     if path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    return digest({child.name: content_digest(child) for child in path.iterdir() if not child.name.startswith(".")})
+    if not path.is_dir() or path.resolve() in ancestors:  # a broken link, or one back up the tree
+        return ""
+    children = (child for child in path.iterdir() if not child.name.startswith("."))
+    return digest({child.name: content_digest(child, ancestors | {path.resolve()}) for child in children})
+
+
+def source_digests(parts: Iterable[str]) -> list[str]:
+    """Of our code in those parts of the package. A router's file counts only for the runs that use it."""
+    files = sorted(file for part in parts for file in (PACKAGE / part).rglob("*.py") if file.parent.name != "routers")
+    return [_file_digest(file) for file in files]
+
+
+def router_digests(router: type) -> list[str]:
+    ours = (each for each in router.__mro__ if each.__module__.startswith("routelens."))
+    return [_file_digest(Path(inspect.getfile(each))) for each in ours]
+
+
+@cache
+def _file_digest(path: Path) -> str:
+    return digest(path.read_text(encoding="utf-8"))  # as text, so that line endings do not count
 
 
 @dataclass(frozen=True)
@@ -33,10 +58,11 @@ class Measurement:
     metrics: list[str]
     polarization: bool  # whether to keep histograms for a figure
     swapped: Path | None  # the swapped set of the run's held-out faces
+    code: list[str]  # digests of what measures
 
     @property
     def key(self) -> str:
-        return digest([self.test, sorted(self.metrics), self.polarization])
+        return digest([self.test, sorted(self.metrics), self.polarization, *self.code])
 
 
 @dataclass(frozen=True)
@@ -45,6 +71,7 @@ class Run:
     settings: Settings
     data: Data
     pretraining: "Run | None" = None
+    label: str = ""  # the first row that asked for it
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
     @property
@@ -71,6 +98,11 @@ class Runs:
         self.folder, self.plugins = folder.absolute(), plugins
         self.by_key: dict[str, Run] = {}
         self.content_digest = cache(content_digest)
+        self.training_code, self.measuring_code = source_digests(TRAINING_CODE), source_digests(MEASURING_CODE)
+
+    def router_code(self, name: str) -> list[str]:
+        plugins = [] if is_built_in(name) else [self.content_digest(path) for path in self.plugins]
+        return plugins if name in BASELINES else plugins + router_digests(find_router(name))
 
     def data_digest(self, data: Data) -> str:
         return str(data.path) if data.format == "missing" else self.content_digest(data.path)
@@ -82,7 +114,7 @@ class Runs:
         pretraining = None
         if cell.pretrain is not None:
             pretraining = self._run(settings | cell.pretrain, other_data or data, None)
-        run = self._run(settings, data, pretraining)
+        run = replace(self._run(settings, data, pretraining), label=f"{cell.model} {cell.variant}".strip())
         run = self.by_key.setdefault(run.folder.name, run)
         run.measurements[measurement.key] = measurement
         return run
@@ -92,7 +124,7 @@ class Runs:
         routing = routing_of(settings)
         # One name for what can be said in two ways, such as the router "uniform" and uniform links.
         settings = replace(settings, router=routing.router, links=routing.links)
-        code = [] if is_built_in(routing.router) else [self.content_digest(path) for path in self.plugins]
+        code = self.training_code + self.router_code(routing.router)
         known_by = asdict(settings) | {"data": self.data_digest(data)}
-        key = digest([known_by, pretraining and pretraining.folder.name, __version__, code])
+        key = digest([known_by, pretraining and pretraining.folder.name, routelens.__version__, code])
         return Run(self.folder / key, replace(settings, data=str(data.path)), data, pretraining)

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from routelens.errors import InputError, unknown
-from routelens.settings import read_toml, requested
+from routelens.presets import read_toml, requested
+from routelens.settings import checked
 
 SCALES = ("smoke", "quick", "paper")
 MAX_CELLS = 10_000
 METRICS = {
     "accuracy": "accuracy (%)",
     "best_accuracy": "best accuracy (%)",
+    "flipped": "predictions flipped (%)",
+    "overconfidence": "confidence less accuracy (%)",
     "entropy": "entropy, summed over layers",
     "information": "information, summed over layers",
     "near_zero": "links near 0 (%)",
@@ -29,7 +32,7 @@ METRICS = {
 FACE_METRICS = {"intact", "swapped", "fall", "auroc"}
 TEST_KEYS = {"router": str, "links": str, "iters": int, "rotate": int | float, "shift": int, "limit": int}
 STUDY_KEYS = {
-    **dict.fromkeys(["title", "data", "get_data"], str),
+    **dict.fromkeys(["title", "data", "get_data", "baseline", "published"], str),
     **dict.fromkeys(["metrics", "figures"], list),
     **dict.fromkeys(["settings", "models", "variants", "tests"], dict),
     "images": int,
@@ -63,6 +66,8 @@ class Study:
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: list[str] = field(default_factory=lambda: ["accuracy"])
     figures: list[str] = field(default_factory=list)
+    baseline: str = ""  # the model, variant or test that the others are compared with
+    published: str = ""  # the bundled study whose published numbers stand beside these
     images: int = 0  # training images in the published experiment
     get_data: str = ""  # how to get data that cannot be downloaded
 
@@ -119,7 +124,11 @@ def _checked_types(values: dict[str, Any], types: dict[str, Any], kind: str) -> 
 
 
 def _checked_test(test: dict[str, Any]) -> dict[str, Any]:
+    """Now, and not once the runs have been trained."""
     _checked_types(test, TEST_KEYS, "key of a test")
+    checked({name: value for name, value in test.items() if name != "limit"})
+    if test.get("limit", 1) < 1:
+        raise InputError(f"a test's limit must be at least 1, not {test['limit']}")
     return test
 
 
@@ -140,22 +149,32 @@ def read_study(name_or_path: str | Path) -> Study:
         raise InputError(f"no study at {path}") if path.suffix else unknown("study", str(name_or_path), bundled)
     values = read_toml(path)
     try:
-        _checked_types(values, STUDY_KEYS, "key")
-        if missing := [key for key in ("data", "models") if not values.get(key)]:
-            raise InputError(f"a study needs {missing[0]}")
-        study = Study(**{"name": path.stem, "title": path.stem, **values})
-        for kind, names, known in [("metric", study.metrics, METRICS), ("figure", study.figures, FIGURES)]:
-            if wrong := [name for name in names if str(name) not in known]:
-                raise unknown(kind, wrong[0], known)
-        for group in (study.models, study.variants, study.tests):
-            for label in group:
-                _table(group, label)
-        for model in study.models.values():
-            if wrong := [name for name in model.get("variants", []) if str(name) not in study.variants]:
-                raise unknown("variant", wrong[0], study.variants)
-        for scale in SCALES:
-            if not study.cells(scale) or not study.metrics:
-                raise InputError("there is nothing to run or nothing to measure")
+        return _checked_study(path.stem, values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _checked_study(name: str, values: dict[str, Any]) -> Study:
+    _checked_types(values, STUDY_KEYS, "key")
+    if missing := [key for key in ("data", "models") if not values.get(key)]:
+        raise InputError(f"a study needs {missing[0]}")
+    study = Study(**{"name": name, "title": name, **values})
+    for kind, names, known in [("metric", study.metrics, METRICS), ("figure", study.figures, FIGURES)]:
+        if wrong := [each for each in names if str(each) not in known]:
+            raise unknown(kind, wrong[0], known)
+    for group in (study.models, study.variants, study.tests):
+        for label in group:
+            _table(group, label)
+    if study.published and study.published not in bundled_studies():
+        raise unknown("published study", study.published, bundled_studies())
+    if study.baseline and study.baseline not in (names := [*study.models, *study.variants, *study.tests]):
+        raise unknown("baseline", study.baseline, filter(None, names))
+    for model in study.models.values():
+        if not isinstance(model.get("variants", []), list):
+            raise InputError(f"variants must be a list of names, not {model['variants']!r}")
+        if wrong := [each for each in model.get("variants", []) if str(each) not in study.variants]:
+            raise unknown("variant", wrong[0], study.variants)
+    for scale in SCALES:
+        if not study.cells(scale) or not study.metrics:
+            raise InputError("there is nothing to run or nothing to measure")
     return study

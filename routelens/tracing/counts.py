@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from routelens.errors import InputError, unknown
+from routelens.models.wrapping import named_modules, unwrapped
 from routelens.tracing.hooks import capture, own_layers
 from routelens.tracing.state import preserved
 from routelens.tracing.trace import Trace
-from routelens.tracing.wrappers import Adapted, named_modules, unwrapped
+from routelens.tracing.wrappers import Adapted
 
 log = logging.getLogger("routelens")
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from routelens.errors import InputError
 from routelens.kernels.switch import kernels
 from routelens.models import CapsuleLayer, Network, rerouted
+from routelens.models.wrapping import named_modules, unwrapped
 from routelens.routing import RoutingResult
 from routelens.routing.plan import LinkEdit
 from routelens.tracing.recording import Recording
@@ -19,7 +20,7 @@ from routelens.tracing.survey import Survey
 from routelens.tracing.tape import Tape
 from routelens.tracing.trace import LayerTrace, Trace
 from routelens.tracing.watch import Edit, Watch, memory_of, nothing_found, watching
-from routelens.tracing.wrappers import named_modules, require_module, uncompiled, unwrapped
+from routelens.tracing.wrappers import require_module, uncompiled
 
 
 @dataclass(frozen=True)

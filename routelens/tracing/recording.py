@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from routelens.data.binary import opened_zip, read_npy
 from routelens.errors import InputError, first_line
 from routelens.files import replacing
 from routelens.tracing.trace import LayerTrace, Trace
@@ -82,10 +82,7 @@ class Recording(nn.Module):
 
             def array(*parts: object) -> Any:
                 name = "/".join(map(str, parts)) + ".npy"
-                if name not in names:
-                    return None
-                with archive.open(name) as member:
-                    return torch.from_numpy(np.lib.format.read_array(member, allow_pickle=False))
+                return torch.from_numpy(read_npy(archive, name)) if name in names else None
 
             for number, each in enumerate(self.index["passes"]):
                 if counts is None or each["iterations"] in counts:
@@ -108,11 +105,11 @@ class Recording(nn.Module):
     @contextmanager
     def _opened(self) -> Iterator[zipfile.ZipFile]:
         try:
-            with zipfile.ZipFile(self.path) as archive:
+            with opened_zip(self.path, whole=False) as archive:
                 yield archive
         except InputError:
             raise
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{self.path} is damaged, or not a routelens trace ({first_line(error)})") from error
 
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from routelens.models.wrapping import named_modules
 from routelens.tracing import operations as ops
 from routelens.tracing.operations import Node, Site, Slot
-from routelens.tracing.wrappers import named_modules
 
 # What a tensor depends on. UNSUMMED: on links, with no sum in between.
 DATA, WEIGHTS, UNSUMMED = 1, 2, 4

@@ -18,12 +18,12 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from routelens.errors import InputError
 from routelens.models import CapsuleLayer
+from routelens.models.wrapping import named_modules, unwrapped
 from routelens.tracing import operations as ops
 from routelens.tracing.state import preserved
 from routelens.tracing.steps import Step
 from routelens.tracing.survey import HOW_TO_MARK, Entries, Survey, where
 from routelens.tracing.tape import Alter, Key, Tape, tensors_in
-from routelens.tracing.wrappers import named_modules, unwrapped
 
 log = logging.getLogger("routelens")
 

@@ -1,8 +1,8 @@
-"""Seeing through the modules that only wrap a model, so that its layers keep their names."""
+"""Fitting someone's model to the analyses: its inputs, its scores and its compiled code."""
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 from weakref import WeakSet
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from routelens.errors import InputError
+from routelens.models.wrapping import Wrapper
 
 log = logging.getLogger("routelens")
 _PREPARED_BEFORE: WeakSet[nn.Module] = WeakSet()  # not an attribute, which trial runs would put back
 
 
-class Adapted(nn.Module):
+class Adapted(Wrapper):
     """Someone's model, with what the analyses must be told about it. See `adapt`."""
 
     def __init__(
@@ -94,26 +95,6 @@ def adapt(
     """
     require_module(model)
     return Adapted(model, prepare, scores, iters_attr)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    if isinstance(model, Adapted | nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
-
-
-def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """As `nn.Module.named_modules`, but with the names that the layers have when nothing wraps them."""
-    seen: set[int] = set()
-    waiting = [("", model)]
-    while waiting:
-        name, module = waiting.pop()
-        module = unwrapped(module)
-        if id(module) not in seen:
-            seen.add(id(module))
-            yield name, module
-            children = [(key, child) for key, child in module._modules.items() if child is not None]
-            waiting += [(f"{name}.{key}" if name else key, child) for key, child in reversed(children)]
 
 
 def uncompiled() -> AbstractContextManager[Any]:

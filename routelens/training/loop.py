@@ -10,7 +10,6 @@ import torch
 
 from routelens.data.batches import Batches
 from routelens.data.dataset import at_most
-from routelens.data.transforms import Augmentation
 from routelens.errors import JobError
 from routelens.progress import track
 from routelens.training.history import measure
@@ -74,7 +73,7 @@ class Loop:
         """Add a row to the history. False if the model's test loss is not finite."""
         settings, task = self.settings, self.model.task
         rows = at_most(self.scored.rows, settings.record_limit if self.step < self.schedule.steps else None)
-        moved = (Augmentation(shift=settings.test_shift, rotate=settings.test_rotate), task.size, task.fit)
+        moved = task.moves(settings.test_rotate, settings.test_shift)
         measured = measure(self.model, Batches(self.scored.dataset, rows=rows, moved=moved), settings)
         if not math.isfinite(measured["loss"]):
             return False

@@ -1,13 +1,16 @@
 """The files of one run. Its checkpoint appears only when training ends, so a failed run replaces nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from routelens.csv_files import write_csv
 from routelens.errors import InputError
-from routelens.files import write_csv
+from routelens.files import remove_leftovers, sole_writer
 from routelens.models import Network
 from routelens.models.checkpoint import read_checkpoint, save
 
@@ -30,11 +33,16 @@ class RunFiles:
     def history(self) -> Path:
         return self.beside("history.csv")
 
-    def check_free(self) -> None:
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
         if self.checkpoint.is_dir():
             raise InputError(f"{self.checkpoint} is a folder; give a file, such as {self.checkpoint / 'ckpt.pt'}")
-        if self.checkpoint.exists() and not self.overwrite:
-            raise InputError(f"{self.checkpoint} exists; choose another --out, or give --overwrite to replace it")
+        with sole_writer(self.checkpoint):
+            if self.checkpoint.exists() and not self.overwrite:
+                raise InputError(f"{self.checkpoint} exists; choose another --out, or give --overwrite to replace it")
+            for path in (self.checkpoint, self.progress):
+                remove_leftovers(path)
+            yield
 
     def read_progress(self) -> dict[str, Any]:
         return read_checkpoint(self.progress)
@@ -61,7 +69,7 @@ class RunFiles:
             write_csv(pd.DataFrame(model.info["history"]), self.beside("partial.history.csv"))
 
     def finish(self, model: Network) -> None:
-        save(model, self.checkpoint)
         write_csv(pd.DataFrame(model.info["history"]), self.history)
+        save(model, self.checkpoint)  # last, since a run that has its checkpoint is not resumed
         self.beside("partial.history.csv").unlink(missing_ok=True)
         self.progress.unlink()

@@ -13,10 +13,9 @@ import torch
 
 from routelens import __version__
 from routelens.data.batches import TrainingBatches
-from routelens.files import sole_writer
 from routelens.kernels.memory import keep_freed_memory
 from routelens.models import Network
-from routelens.settings import requested
+from routelens.presets import requested
 from routelens.training import setup
 from routelens.training.history import has_collapsed
 from routelens.training.loop import Loop
@@ -45,11 +44,8 @@ def train(
     """
     asked = requested(preset, Path(config) if config else None, settings)
     files = RunFiles(Path(out), overwrite)
-    with joined(device) as team:
-        if team.leads:
-            files.check_free()
-        with sole_writer(files.checkpoint) if team.leads else nullcontext():
-            return _train(asked, data_dir, files, team)
+    with joined(device) as team, files.claimed() if team.leads else nullcontext():
+        return _train(asked, data_dir, files, team)
 
 
 def _train(asked: dict[str, Any], data_dir: str | Path | None, files: RunFiles, team: Team) -> Network:

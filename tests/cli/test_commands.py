@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routelens import InputError
-from routelens.files import write_csv
+from routelens.csv_files import write_csv
 from routelens.iterations import parse_counts
 from routelens.routing import ROUTERS
 

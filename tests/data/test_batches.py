@@ -55,3 +55,8 @@ def test_a_limit_draws_from_all_over_the_set():
     rows = at_most(np.arange(10_000), 200)
     assert len(rows) == 200
     assert (rows < 5000).mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_grey_batches_have_the_usual_strides():
+    images, _ = next(iter(Batches(load_data("sample"))))
+    assert images.stride() == (784, 784, 28, 1)

@@ -172,7 +172,7 @@ def test_npz_without_splits_is_split_once_and_for_all(tmp_path):
         ({"images": PIXELS - 100.0, "labels": LABELS}, "run from -100 to 155"),
         ({"images": PIXELS.reshape(4, -1), "labels": LABELS}, r"shape \[4, 12288\]"),
         ({"images": PIXELS, "labels": [0.5] * 4}, "whole numbers or text"),
-        ({"images": PIXELS, "labels": np.array([{}] * 4)}, "cannot read 'labels'"),
+        ({"images": PIXELS, "labels": np.array([{}] * 4)}, "cannot read labels"),
     ],
 )
 def test_bad_npz(arrays, message, tmp_path):

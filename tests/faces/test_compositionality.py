@@ -15,13 +15,13 @@ from scipy.stats import mannwhitneyu
 
 from routelens.analysis.compositionality import compositionality, score_faces, summarise_by_pair
 from routelens.analysis.entropy import entropy
+from routelens.csv_files import write_csv
 from routelens.data.folders import list_folder
 from routelens.errors import InputError
 from routelens.faces.layout import file_digest, output_path
 from routelens.faces.manifest import manifest_table, read_swapped
 from routelens.faces.photo import Outcome
 from routelens.faces.statistics import compare
-from routelens.files import write_csv
 from routelens.models.checkpoint import load
 from routelens.training.train import train
 
@@ -50,6 +50,12 @@ def test_intervals_match_a_plain_bootstrap_of_people():
     for name, values in plain.items():
         low, high = np.percentile(values, [2.5, 97.5])
         assert (result[f"{name}_low"], result[f"{name}_high"]) == pytest.approx((low, high), abs=0.08 * (high - low))
+
+
+def test_a_person_drawn_twice_does_not_lift_the_auroc():
+    control = np.arange(8.0)  # each face beats its own swap and those of the people before it, whoever is drawn
+    result = compare(control, control - 0.1, np.arange(8))
+    assert [result[f"auroc{end}"] for end in ("", "_low", "_high")] == pytest.approx([36 / 64] * 3)
 
 
 def test_intervals_are_paired_and_one_person_has_none():

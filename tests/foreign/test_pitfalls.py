@@ -11,7 +11,7 @@ from helpers import untrained
 from torch import nn
 
 import routelens
-from routelens.analysis.survey import survey
+from routelens.report.survey import survey
 
 
 def warnings(caplog, text):

@@ -11,7 +11,7 @@ from foreign.styles import N
 
 import routelens
 
-VERSION_1 = Path(__file__).with_name("trace_v1.npz")
+VERSION_1 = Path(__file__).parents[1] / "formats/version1/trace.npz"
 
 
 @pytest.mark.parametrize("analysis", ["polarization", "entropy", "agreement", "evaluate", "measures"])
@@ -31,13 +31,6 @@ def test_numpy_alone_reads_a_trace_and_any_layer_name_survives(tmp_path):
         assert json.loads(arrays["index.json"])["passes"] == [{"iterations": None, "layers": ["../<b>"]}]
         assert np.array_equal(arrays["0/0/couplings"], styles.truth(model)["layer"])
     assert routelens.entropy(routelens.load_trace(path), None).layer.tolist() == ["../<b>"]
-
-
-def test_format_version_1_opens():
-    """Dynamic routing of one input with the votes (2, 1). Never rewrite this file."""
-    [stored] = routelens.load_trace(VERSION_1)
-    assert stored.trace["layer"].couplings[:, 0, 0, 0].tolist() == pytest.approx([0.5, 0.69, 0.8833], abs=1e-4)
-    assert routelens.agreement(routelens.load_trace(VERSION_1)).both.tolist() == [1.0]
 
 
 def rewritten(path, name, write):

@@ -10,7 +10,7 @@ import routelens
 from routelens import wording
 from routelens.analysis.interventions import KINDS, hardened, intervene, intervene_by_image
 from routelens.analysis.replay import Replay
-from routelens.cli.commands.intervene import set_reference_aside
+from routelens.cli.images import set_reference_aside
 from routelens.cli.subject import open_subject
 from routelens.metrics.paired import paired_interval
 from routelens.models import CapsuleLayer

@@ -91,7 +91,7 @@ def test_a_child_comes_from_its_own_type_in_the_window_under_its_parent(arch, ro
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("arch", "options"), [("face-caps1", {}), ("resnet34-caps", {"stem": "shallow"})])
+@pytest.mark.parametrize(("arch", "options"), [("face-caps1", {}), ("resnet34-caps", {"stem": "two-layer"})])
 def test_other_architectures_draw(arch, options):
     tree = parse_tree(warmed(arch, size=24, **options), torch.rand(1, 24, 24), width=2, title="$x_$ <b>")
     assert tree.table().width.between(1, 24).all()

@@ -14,13 +14,13 @@ from routelens.analysis.compositionality import compositionality
 from routelens.analysis.interventions import intervene
 from routelens.analysis.measures import measures
 from routelens.analysis.passes import record
-from routelens.analysis.survey import survey
 from routelens.cli.commands import demo
+from routelens.csv_files import write_csv
 from routelens.faces.layout import FOLDERS, output_path
 from routelens.faces.manifest import manifest_table
 from routelens.faces.photo import Outcome
-from routelens.files import write_csv
 from routelens.report.build import build_report
+from routelens.report.survey import survey
 
 
 def test_one_reading_gives_the_tables_of_the_separate_analyses():

@@ -18,6 +18,6 @@ def test_the_face_studies_run_at_smoke_scale(tmp_path, monkeypatch):
         run_cli("reproduce", "faces", "both-papers", "--scale", "smoke", "--data", "stand-in", "--device", "cpu") == 0
     )
     for name in ("faces", "both-papers"):
-        assert pd.read_csv(f"figures/{name}-smoke/runs.csv").auroc.between(0, 1).all()
-    assert "on stand-in" in (tmp_path / "figures/faces-smoke/table.md").read_text(encoding="utf-8")
-    assert (tmp_path / "figures/faces-smoke/face_pair.pdf").exists()
+        assert pd.read_csv(f"figures/{name}-smoke-stand-in/runs.csv").auroc.between(0, 1).all()
+    assert "on stand-in" in (tmp_path / "figures/faces-smoke-stand-in/table.md").read_text(encoding="utf-8")
+    assert (tmp_path / "figures/faces-smoke-stand-in/face_pair.pdf").exists()

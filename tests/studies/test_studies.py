@@ -3,14 +3,20 @@ import multiprocessing
 import shutil
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import refusal, run_cli
+from scipy.stats import ttest_rel
 
 import routelens
-from routelens.plots.study_table import latex, markdown, summarise
+from routelens.results.summary import differences, summarise
+from routelens.results.tables import latex, markdown
+from routelens.studies import runs as run_digests
+from routelens.studies.planning import Planner
 from routelens.studies.study import FACE_METRICS, bundled_folder, bundled_studies, read_study
 
 STUDY = """
@@ -56,6 +62,7 @@ def test_every_published_number_has_its_row():
     published = pd.read_csv(bundled_folder() / "published.csv", keep_default_na=False, dtype=str)
     for name, numbers in published.groupby("study"):
         study = read_study(name)
+        assert study.published == name
         rows = {(cell.model, cell.variant, cell.test_name) for cell in study.cells("paper")}
         assert set(map(tuple, numbers[["model", "variant", "test"]].values)) <= rows
         assert set(numbers.metric) <= set(study.metrics)
@@ -142,6 +149,9 @@ def test_a_dry_run_lists_runs_and_writes_nothing(tmp_path, capsys):
         ("x = { epocs = 1 }", "did you mean 'epochs'"),
         ("x = { test = { rotation = 1 } }", "did you mean 'rotate'"),
         ("x = { seeds = 1000000000 }", "over 10,000 cells"),
+        ("x = { test = { iters = 0 } }", "iters must be from 1"),
+        ("x = { test = { limit = 0 } }", "at least 1"),
+        ("[models.other]\nvariants = 3", "list of names"),
         ("x = 3", "must be a table"),
         ("[variant]", "did you mean 'variants'"),
     ],
@@ -167,3 +177,67 @@ def test_tables_give_mean_spread_and_counts_and_keep_names_as_text():
     assert r"| a\_b\|\<i\>\\input{x} | 2 | 1 | 1 | 50.00 ± 56.57 |" in markdown(summary, about)
     assert r"a\_b$|$$<$i$>$\textbackslash{}input\{x\} & 2 & 1 & 1 & 50.00 $\pm$ 56.57" in latex(summary, about)
     assert r"\caption{100\%." in latex(summary, about)
+
+
+def test_differences_from_a_baseline_are_a_paired_t_interval():
+    ours, theirs = [90.0, 80.5, 71.0], [89.0, 80.0, 69.0]
+    runs = pd.DataFrame(
+        {"model": "m", "variant": ["ours"] * 3 + ["base"] * 4, "test": "", "seed": [0, 1, 2, 3, 2, 1, 0]}
+    ).assign(accuracy=[*ours, 5.0, *theirs[::-1]])
+    about = {"baseline": "base", "rows": [["m", "ours", ""], ["m", "base", ""]], "metrics": {"accuracy": ""}}
+    [line] = differences(runs, about).itertuples()
+    assert (line.variant, line.seeds, line.difference) == ("ours", 3, pytest.approx(3.5 / 3))
+    assert (line.low, line.high) == pytest.approx(tuple(ttest_rel(ours, theirs).confidence_interval()))
+
+
+def test_flips_and_overconfidence_against_a_baseline(tmp_path, capsys):
+    study = STUDY.format(data="sample", steps=20, more="").replace('"entropy"]', '"flipped", "overconfidence"]')
+    Path("trial.toml").write_text('baseline = "routed"' + study.replace("{ limit = 50 }", "{}"))
+    assert reproduce("trial.toml") == 0
+    assert "Each row less routed" in capsys.readouterr().out
+    results = routelens.load_results("figures/trial-quick")
+    routed, uniform = results.runs[results.runs.seed == 0].itertuples()
+    model, sample = routelens.load(f"runs/{routed.run}/ckpt.pt"), routelens.load_data("sample")
+    lengths = model(torch.from_numpy(sample.images))
+    with routelens.rerouted(model, links="uniform"):
+        flipped = model(torch.from_numpy(sample.images)).argmax(-1) != lengths.argmax(-1)
+    assert (routed.flipped, uniform.flipped) == pytest.approx((0, 100 * flipped.double().mean().item()))
+    assert routed.overconfidence == pytest.approx(100 * lengths.amax(-1).mean().item() - routed.accuracy, abs=1e-3)
+    assert results.differences.metric.tolist() == ["accuracy", "flipped", "overconfidence"]
+
+
+def test_a_change_of_code_is_a_change_of_run(tmp_path, monkeypatch):
+    package = shutil.copytree(run_digests.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(run_digests, "PACKAGE", package)
+    study = read_study(write_study(tmp_path))
+
+    def keys_after_editing(name):
+        (package / name).write_text("edited = True")
+        run_digests._file_digest.cache_clear()
+        _, run, measurement = Planner(run_digests.Runs(tmp_path), "quick").plan(study).rows[0]
+        return run.folder.name, measurement.key
+
+    first = keys_after_editing("plots/style.py")
+    assert keys_after_editing("routing/routers/new.py") == first
+    measured = keys_after_editing("metrics/entropy.py")
+    assert measured[0] == first[0] and measured[1] != first[1]
+    assert keys_after_editing("training/losses.py")[0] != first[0]
+    assert run_digests.Runs(tmp_path).router_code("dynamic") != run_digests.Runs(tmp_path).router_code("attention")
+
+
+def test_results_on_other_data_get_their_own_folder_and_old_figures_go(tmp_path):
+    sample = routelens.load_data("sample")
+    np.savez("d.npz", images=sample.images, labels=sample.labels)
+    study = Path(write_study(tmp_path))
+    plain = study.read_text().replace("seeds = 2", "seeds = 1")
+    study.write_text('figures = ["polarization"]' + plain)
+    assert reproduce(study, "--data", "d.npz") == 0
+    assert len(list(Path("figures/trial-quick-d.npz").glob("polarization.*"))) == 3
+    study.write_text(plain)
+    assert reproduce(study, "--data", "d.npz") == 0
+    assert not list(Path("figures").rglob("polarization.*"))
+
+
+def test_slurm_refuses_a_path_that_it_would_misread(tmp_path, capsys):
+    assert run_cli("reproduce", write_study(tmp_path), "--slurm", "--runs", "a\ntouch b") == 2
+    assert "Slurm cannot use a path" in capsys.readouterr().err

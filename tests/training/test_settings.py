@@ -3,8 +3,9 @@ import pytest
 from routelens import InputError
 from routelens.data.catalogue import SOURCES
 from routelens.models import ARCHITECTURES
+from routelens.presets import PRESETS_FILE, read_toml, requested
 from routelens.routing import ROUTERS
-from routelens.settings import FIELDS, PRESETS_FILE, read_toml, requested
+from routelens.settings import FIELDS
 from routelens.training.setup import complete, routing_of
 
 

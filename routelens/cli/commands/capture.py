@@ -26,7 +26,7 @@ def command(out: Path, as_json: bool, iters: list[int] | None, **inputs: Any) ->
 
     inputs["limit"] = inputs["limit"] or USUAL_LIMIT
     subject = open_subject(**inputs, must_run=True)
-    output = Output(out, as_json)
+    output = Output.claimed(out, as_json)
     path = output.folder / "trace.npz"
     saved = record(
         subject.model, subject.batches, path, iters, caption=subject.caption, rows=subject.batches.rows.tolist()

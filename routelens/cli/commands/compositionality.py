@@ -28,7 +28,7 @@ HELD_OUT = {
     required=True,
     help="One checkpoint or several, CNNs included, or your own model as FILE.py:Class.",
 )
-@click.argument("more_models", nargs=-1, metavar="")
+@click.argument("more_models", nargs=-1, metavar="[MORE CHECKPOINTS]")
 @options.foreign_options
 @click.option("--swapped", type=options.FOLDER, required=True, help="The --out folder of swap-faces.")
 @click.option("--face-class", help="Its name or number.", show_default="the class that holds these faces")
@@ -62,8 +62,8 @@ def command(
     from routelens.plots.compositionality import plot_compositionality
 
     scoring = {name: foreign.pop(name) for name in ("face_class", "data", "all_faces", "limit", "batch_size")}
-    networks = _opened(list(dict.fromkeys(models + more_models)), seed, foreign)
-    output = Output(out, as_json)
+    networks = _opened(models + more_models, seed, foreign)
+    output = Output.claimed(out, as_json)
     scored = {}
     for name, network in networks.items():
         try:
@@ -92,16 +92,15 @@ def command(
     output.done()
 
 
-def _opened(models: list[str], seed: int, foreign: dict[str, Any]) -> dict[str, nn.Module]:
-    """By short names, where those differ. Beside a model of your own, checkpoints ignore its options."""
+def _opened(models: tuple[str, ...], seed: int, foreign: dict[str, Any]) -> dict[str, nn.Module]:
+    """Beside a model of your own, checkpoints ignore its options."""
     from routelens.cli.foreign import names_code
-    from routelens.cli.subject import open_model
+    from routelens.cli.subject import by_short_name, open_model
 
-    names = [Path(model).name if names_code(model) else Path(model).stem for model in models]
     any_code = any(map(names_code, models))
     return {
         name: open_model(model, "cpu", seed, **(foreign if names_code(model) or not any_code else {}))[0]
-        for name, model in zip(names if len(set(names)) == len(names) else models, models, strict=True)
+        for name, model in by_short_name(models).items()
     }
 
 

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import click
 
-from routelens.cli.commands.report import publish, survey_of
 from routelens.cli.options import device_option, out_option, seed_option
 from routelens.cli.output import Output
 
@@ -16,11 +15,11 @@ SETTINGS = {"arch": "capsnet-small", "data": "sample", "epochs": 10}
 @seed_option
 def command(out: Path, overwrite: bool, device: str, seed: int) -> None:
     """Train a small CapsNet on the bundled sample, and report on its routing."""
+    from routelens.cli.reporting import publish, survey_of
     from routelens.report.page import Report
     from routelens.training.train import train
 
-    checkpoint = out / "ckpt.pt"
+    checkpoint, output = out / "ckpt.pt", Output.claimed(out)
     train(checkpoint, device=device, overwrite=overwrite, seed=seed, **SETTINGS)  # type: ignore[arg-type]
-    output = Output(out)
     output.say(f"Wrote {checkpoint}\n")
-    publish(Report({checkpoint.name: survey_of(model=str(checkpoint), device=device, seed=seed)}), output)
+    publish(Report({checkpoint.stem: survey_of(model=str(checkpoint), device=device, seed=seed)}), output)

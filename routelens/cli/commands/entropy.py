@@ -15,4 +15,4 @@ def command(out: Path, as_json: bool, iters: list[int] | None, **inputs: Any) ->
     from routelens.cli.analyses import run_entropy
     from routelens.cli.subject import open_subject
 
-    run_entropy(open_subject(**inputs), iters, Output(out, as_json))
+    run_entropy(open_subject(**inputs), iters, Output.claimed(out, as_json))

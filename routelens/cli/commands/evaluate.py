@@ -38,7 +38,7 @@ def command(
     layers = list(capsule_layers(subject.model).values())
     if changes and not layers:
         raise InputError("only a routelens capsule layer can take another router; `routelens intervene` replaces links")
-    output = Output(out, as_json)
+    output = Output.claimed(out, as_json)
     with rerouted(subject.model, **changes):
         table = evaluate(subject.model, subject.batches, iters)
         if layers:
@@ -48,7 +48,7 @@ def command(
             used = {**plan.options, **({} if plan.link_scale is None else {"link_scale": plan.link_scale})}
             table = table.assign(router=plan.router, links=plan.links, **used)
     if moved := subject.batches.moved:
-        table = table.assign(rotate=moved[0].rotate, shift=moved[0].shift)
+        table = table.assign(rotate=moved.augmentation.rotate, shift=moved.augmentation.shift)
     output.table("evaluation", table)
     output.show(table, f"Trained as {subject.caption}" if changes else subject.caption)
     output.done()

@@ -27,7 +27,7 @@ def command(out: Path, as_json: bool, iters: list[int] | None, per_link: bool, *
 
     thresholds = {name: value for name in ("active", "dead", "steady") if (value := inputs.pop(name)) is not None}
     subject = open_subject(**inputs)
-    output = Output(out, as_json)
+    output = Output.claimed(out, as_json)
     measured = Measures(**thresholds).over(passes(subject.model, subject.batches, iters))
     table = measured.by_layer()
     output.table("measures", table)

@@ -16,4 +16,4 @@ def command(out: Path, as_json: bool, iters: list[int] | None, **inputs: Any) ->
     from routelens.cli.subject import open_subject
 
     subject = open_subject(**inputs)
-    run_polarization(subject, iters or usual_sweep(subject), Output(out, as_json))
+    run_polarization(subject, iters or usual_sweep(subject), Output.claimed(out, as_json))

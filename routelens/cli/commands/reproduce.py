@@ -1,5 +1,6 @@
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import click
@@ -53,8 +54,6 @@ def command(
     if len({study.name for study in studies}) < len(studies):
         raise InputError("two of the studies have the same name, and would share a folder of results")
 
-    from routelens.plots.results_folder import read_about, study_summary
-    from routelens.plots.study_table import as_words
     from routelens.studies.executors import local_devices, run_locally, run_on_slurm
     from routelens.studies.gathering import publish
     from routelens.studies.planning import Planner
@@ -77,6 +76,8 @@ def command(
     if dry_run:
         return _estimate(plans, devices, threads)
 
+    out.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=out).close()  # a folder that cannot be written is better found before the training than after
     output = Output(out)
     on_slurm = partial(run_on_slurm, logs=runs / "slurm", options=slurm_option)
     failed = run_missing(known, on_slurm if slurm else partial(run_locally, devices=devices), threads, plugins)
@@ -84,11 +85,21 @@ def command(
         folder = publish(plan, out)
         output.written.append(folder)
         if not plan.missing:
-            about = read_about(folder)
-            output.show(as_words(study_summary(folder), about), f"\n{about['title']}\n{about['caption']}")
+            _show(folder, output)
     output.done()
     if failed:
         raise JobError(f"{len(failed)} of {len(known.by_key)} runs failed; see {failed[0].failure}")
+
+
+def _show(folder: Path, output: Output) -> None:
+    from routelens.results.folder import load_results
+    from routelens.results.tables import as_words, differences_as_words, footnotes
+
+    results = load_results(folder)
+    output.show(as_words(results.summary, results.about), "\n{title}\n{caption}".format_map(results.about))
+    output.say("\n".join(footnotes(results.summary)))
+    if results.differences is not None:
+        output.show(*differences_as_words(results.differences, results.about))
 
 
 def _estimate(plans: list[Any], devices: list[str], threads: int) -> None:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from routelens.cli.options import ANY_FOLDER, FILE, FOLDER
+from routelens.cli.options import ANY_FOLDER, FILE, FOLDER, seed_option
 from routelens.errors import JobError
 
 
@@ -15,18 +15,19 @@ from routelens.errors import JobError
     type=ANY_FOLDER,
     help="A new folder, or that of a run to go on with.",
 )
-@click.option("--seed", default=0, show_default=True, help="Seed of the pairs and donors.")
+@seed_option
 @click.option(
     "--parts",
     metavar="PART,...",
     default="",
-    help="Draw pairs from these.  [default: right_brow, left_brow, nose, right_eye, left_eye, mouth]",
+    help="Draw pairs from these.",
+    show_default="right_brow, left_brow, nose, right_eye, left_eye, mouth",
 )
-@click.option("--pair-count", type=click.IntRange(1, 3), help="Pairs for each face.  [default: as many as fit]")
+@click.option("--pair-count", type=click.IntRange(1, 3), help="Pairs for each face.", show_default="as many as fit")
 @click.option("--pairs", metavar="PART:PART,...", default="", help="The same pairs for every face.")
 @click.option("--blend", is_flag=True, help="Fade each pasted part into its surroundings.")
 @click.option("--no-controls", is_flag=True, help="Write only the swapped images, which cannot then be scored.")
-@click.option("--donors", type=FOLDER, help="Take the donor control's parts from these photos.  [default: --in]")
+@click.option("--donors", type=FOLDER, help="Take the donor control's parts from these photos.", show_default="--in")
 @click.option(
     "--format",
     "image_format",
@@ -38,9 +39,10 @@ from routelens.errors import JobError
 @click.option(
     "--landmarks",
     type=FILE,
-    help="dlib's 68-landmark model.  [default: Debian's copy, else downloaded once]",
+    help="dlib's 68-landmark model.",
+    show_default="Debian's copy, else downloaded once",
 )
-@click.option("--workers", type=click.IntRange(min=1), help="Processes.  [default: one a core, up to 16]")
+@click.option("--workers", type=click.IntRange(min=1), help="Processes.", show_default="one a core, up to 16")
 def command(
     source: Path,
     out: Path,

@@ -11,20 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from routelens.analysis.agreement import Answers, summarise_answers
+from routelens.analysis.batching import each_warning_once, labelled
 from routelens.analysis.entropy import Entropies
 from routelens.analysis.evaluation import Accuracy, check_labels, evaluate
 from routelens.analysis.interventions import Trial, summarise_trial
 from routelens.analysis.measures import Measures
 from routelens.analysis.parse_tree import ParseTree, parse_tree
-from routelens.analysis.passes import (
-    Counts,
-    Pass,
-    can_set_iterations,
-    each_warning_once,
-    is_collapsed,
-    labelled,
-    passes,
-)
+from routelens.analysis.passes import Counts, Pass, can_set_iterations, is_collapsed, passes
 from routelens.analysis.polarization import Histograms
 from routelens.analysis.replay import Replay
 from routelens.checks import check
@@ -215,7 +208,7 @@ def _faces(result: Survey, model: nn.Module, swapped: Path, seed: int, options: 
 
 
 def _face_and_swap(output: str, swapped: Path, like: Tensor) -> dict[str, Tensor]:
-    from routelens.data.folders import decode_all
+    from routelens.data.images import decode_all
     from routelens.faces.layout import FOLDERS, counterpart
 
     kinds = ("intact", "swapped")

@@ -1,0 +1,29 @@
+"""Seeing through the modules that only wrap a model, so that its layers keep their names."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+
+class Wrapper(nn.Module):
+    module: nn.Module
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, Wrapper | nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `nn.Module.named_modules`, but with the names that the layers have when nothing wraps them."""
+    seen: set[int] = set()
+    waiting = [("", model)]
+    while waiting:
+        name, module = waiting.pop()
+        module = unwrapped(module)
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield name, module
+            children = [(key, child) for key, child in module._modules.items() if child is not None]
+            waiting += [(f"{name}.{key}" if name else key, child) for key, child in reversed(children)]
