@@ -67,6 +67,6 @@ def _blamed_on(path: Path, hidden: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno and error.filename in (None, str(hidden)):
+        if error.errno and Path(error.filename or hidden).name == hidden.name:
             error.filename = str(path)
         raise

@@ -1,5 +1,6 @@
 """The `routelens` command. Each module of `commands` adds to it, and imports torch only once it runs."""
 
+import io
 import logging
 import sys
 from importlib import import_module
@@ -33,6 +34,8 @@ class _ToStandardError(logging.Handler):
 def main(args: list[str] | None = None) -> NoReturn:
     """Exit with 0 when done, 1 for findings or a failed job, and 2 for bad usage or input."""
     keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no λ
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("routelens")
     log.setLevel(logging.INFO)
     log.handlers = [_ToStandardError()]

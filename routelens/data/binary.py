@@ -17,6 +17,7 @@ from routelens.errors import InputError, first_line
 
 MAX_BYTES = 32 * 2**30  # of one decoded array
 CHUNK = 2**22
+PACKINGS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # all that NumPy and torch write
 
 
 @contextmanager
@@ -50,10 +51,11 @@ def opened_zip(path: Path, whole: bool = True) -> Iterator[zipfile.ZipFile]:
         with undamaged(path), zipfile.ZipFile(path) as archive:
             sizes = [0, *(member.file_size for member in archive.infolist())]
             check_size(sum(sizes) if whole else max(sizes), path)
-            if any(member.flag_bits & 1 or member.header_offset < 0 for member in archive.infolist()):
-                raise zipfile.BadZipFile("a member is encrypted or misplaced")
+            for member in archive.infolist():
+                if member.flag_bits & 1 or member.header_offset < 0 or member.compress_type not in PACKINGS:
+                    raise NotImplementedError(f"{member.filename!r} is encrypted, misplaced or not deflated")
             yield archive
-    except NotImplementedError as error:  # a changed byte can name any version or compression
+    except (NotImplementedError, UnicodeDecodeError) as error:  # a changed byte can be in a version or a name
         raise InputError(f"{path} is damaged, or packed in an unknown way ({error})") from error
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from routelens.devices import find_device
 from routelens.errors import InputError, JobError, first_line
 from routelens.files import sole_writer, write_text
 from routelens.kernels.memory import keep_freed_memory
@@ -28,8 +27,9 @@ class Job:
     run: Run
     threads: int
     plugins: tuple[Path, ...] = ()
+    device: str = "auto"
 
-    def __call__(self, device: str = "auto") -> None:
+    def __call__(self) -> None:
         """A failure is written beside the run. An exception from here means that the worker itself was lost."""
         keep_freed_memory()
         torch.set_num_threads(self.threads)
@@ -37,8 +37,8 @@ class Job:
         try:
             run_plugins(self.plugins)
             with sole_writer(self.run.folder / "job", wait=True):  # another study may be doing this very run
-                self._train(self.run, self.run.checkpoint, device)
-                self._measure(device)
+                self._train(self.run, self.run.checkpoint)
+                self._measure()
         except (InputError, JobError) as error:
             write_text(self.run.failure, str(error))
         except Exception as error:
@@ -51,17 +51,17 @@ class Job:
 
         return DelayedSubmission(self)
 
-    def _train(self, run: Run, out: Path, device: str) -> None:
+    def _train(self, run: Run, out: Path) -> None:
         if out.exists():
             return
         settings = asdict(run.settings)
         if run.pretraining:
             settings["init_from"] = out.with_name(PRETRAINED)
-            self._train(run.pretraining, settings["init_from"], device)
-        train(out, device=device, **settings)
+            self._train(run.pretraining, settings["init_from"])
+        train(out, device=self.device, **settings)
 
-    def _measure(self, device: str) -> None:
-        model = load(self.run.checkpoint, find_device(device))
+    def _measure(self) -> None:
+        model = load(self.run.checkpoint, self.device)
         training, scored = split_data(self.run.settings, self.run.data)
         earlier = [load(self.run.checkpoint.with_name(PRETRAINED))] if self.run.pretraining else []
         about = {

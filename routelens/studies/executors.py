@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -48,7 +49,7 @@ def run_locally(jobs: list[Job], devices: list[str]) -> Iterator[Job]:
         device = free.get()
         try:
             with suppress(BrokenExecutor), ProcessPoolExecutor(1, context, end_with_parent) as process:
-                process.submit(job, device).result()
+                process.submit(replace(job, device=device)).result()
         finally:
             free.put(device)
         return job
@@ -61,13 +62,16 @@ def run_locally(jobs: list[Job], devices: list[str]) -> Iterator[Job]:
         threads.shutdown(cancel_futures=True)
 
 
-def run_on_slurm(jobs: list[Job], logs: Path, options: dict[str, Any]) -> Iterator[Job]:
+def run_on_slurm(jobs: list[Job], logs: Path, options: dict[str, Any], device: str) -> Iterator[Job]:
     """`options` are submitit's Slurm parameters, such as partition, time and gpus_per_node."""
     import submitit
 
     # Slurm reads % and \ in a log's path as patterns, and a line break would end the #SBATCH line that holds it.
     if odd := re.search(r"[%\\\n\r]", str(logs.absolute())):
         raise InputError(f"Slurm cannot use a path with {odd[0]!r} in it; choose another --runs")
+    if not isinstance(options.get("time", 0), int):  # submitit does sums with it, but only once a job is pre-empted
+        raise InputError(f"give Slurm's time in whole minutes, such as time=600, not {options['time']}")
+    jobs = [replace(job, device=device) for job in jobs]
     try:
         executor = submitit.SlurmExecutor(logs, max_num_timeout=20)
         executor.update_parameters(**{"job_name": "routelens", "time": 240, "cpus_per_task": jobs[0].threads} | options)

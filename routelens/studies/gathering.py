@@ -8,7 +8,6 @@ import pandas as pd
 
 from routelens.csv_files import write_csv
 from routelens.faces.manifest import read_swapped
-from routelens.files import sole_writer
 from routelens.results.folder import RUNS, draw, write_about
 from routelens.results.summary import ROW
 from routelens.studies.planning import Plan
@@ -21,10 +20,9 @@ OPTIONAL = ("summary", "differences", "polarization", "agreement_history", "face
 def publish(plan: Plan, out: Path) -> Path:
     """Save and draw the plan's results in its own folder under `out`, and return that folder."""
     folder = out / plan.folder_name
-    with sole_writer(folder / RUNS):
-        if not (plan.missing and (folder / RUNS).exists()):  # else keep what a machine with the data has measured
-            _write_results(plan, folder)
-        draw(folder)
+    if not (plan.missing and (folder / RUNS).exists()):  # else keep what a machine with the data has measured
+        _write_results(plan, folder)
+    draw(folder)
     return folder
 
 

@@ -117,6 +117,20 @@ def test_a_damaged_archive_gives_the_same_numbers_or_is_refused(whole, read, tmp
         assert "a.npz" in str(error)
 
 
+def test_an_archive_with_a_name_that_is_not_text():
+    np.savez("d.npz", images=np.zeros((2, 2, 2)), labels=np.zeros(2), é=0)
+    Path("d.npz").write_bytes(Path("d.npz").read_bytes().replace("é.npy".encode(), b"\xd0\x00.npy"))
+    with pytest.raises(InputError, match="damaged"):
+        routelens.load_data("d.npz")
+
+
+def test_a_name_that_the_terminal_cannot_show(results, monkeypatch):
+    results.rename("λ")
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
+    assert run_cli("figures", "--out", "λ") == 0
+    assert printed.getvalue().startswith(rb"Wrote \u03bb")
+
+
 def test_a_drawing_on_a_transparent_ground_stays_visible():
     pixels = np.zeros((1, 2, 4), np.uint8)
     pixels[0, 0, 3] = 255

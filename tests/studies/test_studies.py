@@ -238,6 +238,10 @@ def test_results_on_other_data_get_their_own_folder_and_old_figures_go(tmp_path)
     assert not list(Path("figures").rglob("polarization.*"))
 
 
-def test_slurm_refuses_a_path_that_it_would_misread(tmp_path, capsys):
-    assert run_cli("reproduce", write_study(tmp_path), "--slurm", "--runs", "a\ntouch b") == 2
-    assert "Slurm cannot use a path" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--runs", "a\ntouch b"], "Slurm cannot use a path"), (["--slurm-option", "time=04:00:00"], "whole minutes")],
+)
+def test_what_slurm_would_misread_is_refused(flags, message, tmp_path, capsys):
+    assert run_cli("reproduce", write_study(tmp_path), "--slurm", *flags) == 2
+    assert message in capsys.readouterr().err

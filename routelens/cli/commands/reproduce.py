@@ -1,6 +1,5 @@
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import click
@@ -8,6 +7,7 @@ import click
 from routelens.cli import options
 from routelens.cli.output import Output
 from routelens.errors import InputError, JobError
+from routelens.files import sole_writer
 from routelens.plugins import run_plugins
 from routelens.studies.study import SCALES, bundled_studies, read_study
 
@@ -76,10 +76,10 @@ def command(
     if dry_run:
         return _estimate(plans, devices, threads)
 
-    out.mkdir(parents=True, exist_ok=True)
-    TemporaryFile(dir=out).close()  # a folder that cannot be written is better found before the training than after
+    for plan in plans:  # a folder that is taken, or cannot be written, is better found before the training than after
+        click.get_current_context().with_resource(sole_writer(out / plan.folder_name))
     output = Output(out)
-    on_slurm = partial(run_on_slurm, logs=runs / "slurm", options=slurm_option)
+    on_slurm = partial(run_on_slurm, logs=runs / "slurm", options=slurm_option, device=device)
     failed = run_missing(known, on_slurm if slurm else partial(run_locally, devices=devices), threads, plugins)
     for plan in plans:
         folder = publish(plan, out)
