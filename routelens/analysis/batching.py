@@ -1,8 +1,6 @@
 """From whatever a user gives as batches to images and labels on the model's device."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,8 +17,6 @@ from routelens.tracing import Recording
 from routelens.tracing.hooks import is_foreign
 from routelens.tracing.wrappers import Adapted, plain_images, require_module
 
-log = logging.getLogger("routelens")
-
 
 def labelled(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Each batch as (images, labels or None), on the model's device. Only our own networks are given bytes."""
@@ -36,8 +32,9 @@ def labelled(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor,
         if is_foreign(model):
             images = plain_images(images)
         if wants_unit_range and images.is_floating_point() and ((images - 0.5).abs() > 1).any():
-            log.warning("The images lie far outside 0..1. This model normalises them itself: give uint8, or 0 to 1")
-            wants_unit_range = False
+            raise InputError(
+                "the images lie far outside 0..1, and this model normalises them itself: give uint8, or 0 to 1"
+            )
         if labels is not None and labels.shape != images.shape[:1]:
             raise InputError(
                 f"{len(images)} images need as many class numbers, not labels of shape {list(labels.shape)}"
@@ -74,20 +71,3 @@ def _tensors(batch: Any, device: torch.device | None) -> tuple[Tensor, Tensor | 
         raise InputError(f"a batch must be images or (images, labels), as tensors: {first_line(error)}") from error
     images = images.to(device)
     return images, None if labels is None else labels.to(images.device)
-
-
-@contextmanager
-def each_warning_once() -> Iterator[None]:
-    """For an analysis that reads several sets of images."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        new = record.getMessage() not in said
-        said.add(record.getMessage())
-        return new
-
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)

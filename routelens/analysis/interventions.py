@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from routelens.analysis.batching import each_warning_once, labelled
+from routelens.analysis.batching import labelled
 from routelens.analysis.evaluation import check_labels
 from routelens.analysis.passes import Pass
 from routelens.analysis.reference import Reference, learn_reference, uniform_links
@@ -33,7 +33,6 @@ def intervene(model: nn.Module, batches: Iterable[Any], reference: Any = None, *
     return summarise_trial(intervene_by_image(model, batches, reference, **options))
 
 
-@each_warning_once()
 def intervene_by_image(model: nn.Module, batches: Iterable[Any], reference: Any = None, **options: Any) -> pd.DataFrame:
     """Each image's class before and after each intervention (-1: its scores were not finite)."""
     trial = Trial(model, reference, **options)

@@ -9,8 +9,8 @@ from routelens.checks.finding import Finding
 from routelens.checks.trial import Run, Trial, changeable
 from routelens.metrics.activity import Moments, dead
 from routelens.tracing import operations as ops
+from routelens.tracing.layer import Layer
 from routelens.tracing.state import preserved
-from routelens.tracing.survey import Layer
 
 UNIFORM = 1e-6  # the relative spread of links that rounding could explain
 CANCELLED = 1e-4  # the relative change of a sum that an epsilon could explain

@@ -10,9 +10,9 @@ from routelens.checks.finding import Finding
 from routelens.checks.trial import Run, Trial
 from routelens.tracing import operations as ops
 from routelens.tracing.flow import Span, span_of
+from routelens.tracing.layer import Layer
 from routelens.tracing.squashes import Squash
 from routelens.tracing.sums import locate
-from routelens.tracing.survey import Layer
 
 SOFTMAX_FIX = (
     "Run the softmax over the axis of the output capsules. The sums will change in size, so rescale the weights."

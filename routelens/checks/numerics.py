@@ -10,7 +10,7 @@ from routelens.checks.axes import input_squash
 from routelens.checks.finding import Finding
 from routelens.checks.trial import Run, Trial, changeable, vote_nodes
 from routelens.tracing import operations as ops
-from routelens.tracing.survey import Layer
+from routelens.tracing.layer import Layer
 
 ZERO_FIX = "Take lengths with torch.linalg.vector_norm, or add an epsilon inside the square root and to each divisor."
 OVERFLOW_FIX = "Stay in logarithms, and normalise with softmax or logsumexp."

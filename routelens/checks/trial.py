@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from routelens.routing import RoutingResult
 from routelens.tracing import Trace, capture
 from routelens.tracing.hooks import is_foreign, own_layers
+from routelens.tracing.layer import Layer
 from routelens.tracing.operations import Site
 from routelens.tracing.state import preserved
-from routelens.tracing.survey import Layer, Survey
+from routelens.tracing.survey import Survey
 from routelens.tracing.tape import Key, Tape
 from routelens.tracing.watch import watching
 

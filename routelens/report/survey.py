@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from routelens.analysis.agreement import Answers, summarise_answers
-from routelens.analysis.batching import each_warning_once, labelled
+from routelens.analysis.batching import labelled
 from routelens.analysis.entropy import Entropies
 from routelens.analysis.evaluation import Accuracy, check_labels, evaluate
 from routelens.analysis.interventions import Trial, summarise_trial
@@ -50,7 +50,6 @@ class Survey:
             self.left_out[analysis] = str(error)
 
 
-@each_warning_once()
 def survey(
     model: nn.Module,
     batches: Iterable[Any] | None = None,

@@ -20,9 +20,10 @@ from routelens.errors import InputError
 from routelens.models import CapsuleLayer
 from routelens.models.wrapping import named_modules, unwrapped
 from routelens.tracing import operations as ops
+from routelens.tracing.layer import HOW_TO_MARK
 from routelens.tracing.state import preserved
 from routelens.tracing.steps import Step
-from routelens.tracing.survey import HOW_TO_MARK, Entries, Survey, where
+from routelens.tracing.survey import Entries, Survey, where
 from routelens.tracing.tape import Alter, Key, Tape, tensors_in
 
 log = logging.getLogger("routelens")

@@ -83,12 +83,34 @@ def test_bytes_become_floats_however_they_come(caplog):
 
 
 @pytest.mark.parametrize("analysis", [routelens.intervene, survey, lambda model, x, _: routelens.entropy(model, x)])
-@pytest.mark.parametrize(("scale", "shift", "count"), [(1, 0, 0), (255, 0, 1), (2, -1, 1)])
-def test_our_networks_warn_once_a_call_of_images_on_another_scale(caplog, analysis, scale, shift, count):
+@pytest.mark.parametrize(("scale", "shift"), [(255, 0), (2, -1)])
+def test_our_networks_refuse_images_on_another_scale(analysis, scale, shift):
     model, batches = untrained("capsnet-small", size=18), [scale * torch.rand(2, 1, 18, 18) + shift] * 2
-    for calls in (1, 2):
+    with pytest.raises(routelens.InputError, match=r"far outside 0\.\.1"):
         analysis(model, batches, batches)
-        assert warnings(caplog, "far outside 0..1") == calls * count
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, *normalisers):
+        super().__init__()
+        self.normalisers, self.weights = normalisers, nn.ParameterList(list(torch.randn(2, 4, 4, 3, 3)))
+
+    def forward(self, poses):
+        for weight, normalised in zip(self.weights, self.normalisers, strict=True):
+            votes = torch.einsum("ijdk,bik->bijd", weight, poses)
+            logits = torch.zeros(votes.shape[:3])
+            for _ in range(3):
+                poses = styles.squash((normalised(logits).unsqueeze(-1) * votes).sum(1))
+                logits = logits + (votes * poses.unsqueeze(1)).sum(-1)
+        return poses
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("other", "missed"), [(torch.sigmoid, 1), (lambda logits: logits.softmax(-1), 0)])
+def test_a_loop_without_a_softmax_does_not_go_unseen_beside_one_with(order, other, missed, caplog):
+    model = TwoLayers(*[lambda logits: logits.softmax(-1), other][::order])
+    assert len(routelens.entropy(model, torch.randn(2, 4, 3))) == 2 - missed
+    assert warnings(caplog, "loop that has no softmax") == missed
 
 
 class StartsWithMean(Lengths):
