@@ -57,8 +57,8 @@ def plot_study(results: Results, caption: str | None = None, *, figure: AnyFigur
         key.append(Line2D([], [], label="published", color="0.3", marker="o", markerfacecolor="none", linestyle=""))
     if key:
         figure.legend(handles=key, loc="outside lower center", ncols=3 if columns == 1 else 6, columnspacing=1)
-    collapsed = summary.drop_duplicates(["model", "line"]).collapsed.sum()
-    own = about["caption"] + (f" Collapsed results included: {collapsed}." if collapsed else "")
+    collapsed = 0 if results.runs is None else results.runs.query("status == 'collapsed'").run.nunique()
+    own = about["caption"] + (f" Collapsed runs included: {collapsed}." if collapsed else "")
     add_caption(figure, own if caption is None else caption)
     return figure
 

@@ -121,7 +121,11 @@ def colour(index: int) -> Any:
 def line_style(index: int) -> dict[str, Any]:
     """Lines differ in marker as well as colour, and in dashes once the markers run out."""
     turn, place = divmod(index, len(MARKERS))
-    return {"color": colour(index), "marker": MARKERS[place], "linestyle": ("-", "--", ":")[turn % 3]}
+    return {
+        "color": colour(index),
+        "marker": MARKERS[(place + turn) % len(MARKERS)],
+        "linestyle": ("-", "--", ":")[turn % 3],
+    }
 
 
 def add_caption(figure: AnyFigure, caption: str) -> None:

@@ -70,7 +70,7 @@ def load_results(folder: str | Path) -> Results:
 
 def _read_runs(path: Path, about: dict[str, Any]) -> pd.DataFrame:
     """A spreadsheet may have changed it, and a line that no longer matched would drop out of the means unseen."""
-    runs = read_csv(path, [*ROW, "status"], numbers=["seed", *about["metrics"]])
+    runs = read_csv(path, [*ROW, "status", "run"], numbers=["seed", *about["metrics"]])
     known = set(map(tuple, about["rows"]))
     for line in runs[[*ROW, "status"]].itertuples(index=False):
         if line[:-1] not in known or line.status not in STATUSES:
@@ -88,7 +88,8 @@ def draw(folder: Path) -> list[Path]:
         for name, plot in PLOTS.items():
             if (path := folder / f"{name}.csv").exists():
                 table = read_csv(path, maybe_text=["layer", "model", "group"])
-                written += save_figure(plot(table, about["caption"]), folder / name)
+                one_run = " The first seed and test of each model." * ("metrics" in about)
+                written += save_figure(plot(table, about["caption"] + one_run), folder / name)
         if (path := folder / "face_pair.npy").exists():
             written += save_figure(plot_face_pair(np.load(path), about["caption"]), folder / "face_pair")
     except InputError:
@@ -101,7 +102,7 @@ def draw(folder: Path) -> list[Path]:
 def _draw_study(results: Results, folder: Path) -> list[Path]:
     written = [
         write_text(folder / "table.md", markdown(results.summary, results.about, results.differences)),
-        write_text(folder / "table.tex", latex(results.summary, results.about)),
+        write_text(folder / "table.tex", latex(results.summary, results.about, results.differences)),
     ]
     if results.differences is not None:
         written.append(write_csv(results.differences, folder / "differences.csv"))

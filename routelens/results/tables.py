@@ -32,9 +32,11 @@ def differences_as_words(differences: pd.DataFrame, about: dict[str, Any]) -> tu
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for line in differences.itertuples():
         label, names = about["metrics"][line.metric], {name: getattr(line, name) for name in ROW}
-        value, low, high = (f"{number:+z.{_digits(label)}f}" for number in (line.difference, line.low, line.high))
+        rounds_away = 1e-6 < abs(line.difference) < 10 ** -_digits(label) and line.low * line.high > 0
+        form = "+.1e" if rounds_away else f"+z.{_digits(label)}f"
+        value, low, high = (format(number, form) for number in (line.difference, line.low, line.high))
         rows.setdefault(tuple(names.values()), names)[label] = f"{value} [{low}, {high}]" if line.seeds > 1 else value
-    legend = f"Each row less {about['baseline']}: the mean over shared seeds, and from two on its 95% interval."
+    legend = f"Each row less {about['baseline']}: the mean over seeds, with its 95% interval if there are several."
     return _without_blank_names(pd.DataFrame(rows.values()).fillna("-")), legend
 
 
@@ -79,12 +81,19 @@ def markdown(summary: pd.DataFrame, about: dict[str, Any], differences: pd.DataF
     return "\n\n".join(parts) + "\n"
 
 
-def latex(summary: pd.DataFrame, about: dict[str, Any]) -> str:
-    """Needs the booktabs package."""
+def latex(summary: pd.DataFrame, about: dict[str, Any], differences: pd.DataFrame | None = None) -> str:
+    """Needs the booktabs and adjustbox packages."""
 
     def text(words: str) -> str:
         return " ".join(words.split()).translate(str.maketrans(LATEX_SIGNS))
 
-    table = as_words(summary, about).map(text).rename(columns=text)
-    caption = text(" ".join([f"{about['title']}.", _legend(about), *footnotes(summary)]))
-    return table.style.hide().to_latex(hrules=True, caption=caption)
+    def floating(table: pd.DataFrame, caption: str) -> str:
+        tabular = table.map(text).rename(columns=text).style.hide().to_latex(hrules=True)
+        fitted = f"\\adjustbox{{max width=\\linewidth}}{{%\n{tabular}}}"
+        return f"\\begin{{table}}\n\\caption{{{text(caption)}}}\n{fitted}\n\\end{{table}}\n"
+
+    tables = [(as_words(summary, about), " ".join([f"{about['title']}.", _legend(about), *footnotes(summary)]))]
+    if differences is not None:
+        table, legend = differences_as_words(differences, about)
+        tables.append((table, f"{about['caption']} {legend}"))
+    return "\n".join(floating(*each) for each in tables)

@@ -35,7 +35,8 @@ def list_runs(plans: list[Plan], device: torch.device) -> pd.DataFrame:
                 if key not in seconds_per_image:
                     seconds_per_image[key] = _seconds_per_image(each.settings, shape, device)
                 minutes += _images_seen(each, images) * seconds_per_image[key] / 60
-            state = "finished" if run.finished else "no data" if plan.missing else "to do"
+            to_do = "to measure" if run.checkpoint.exists() else "to train"
+            state = "finished" if run.finished else "no data" if plan.missing else to_do
             row = {"study": plan.study.name, "model": cell.model, "variant": cell.variant, "seed": run.settings.seed}
             rows.setdefault(run.folder.name, row | {"run": run.folder.name, "state": state, "minutes": minutes})
     return pd.DataFrame(rows.values())

@@ -3,6 +3,7 @@
 import json
 import logging
 import traceback
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from routelens.errors import InputError, JobError, first_line
 from routelens.files import sole_writer, write_text
 from routelens.kernels.memory import keep_freed_memory
-from routelens.models.checkpoint import load
+from routelens.models.checkpoint import load, read_checkpoint
 from routelens.plugins import run_plugins
 from routelens.studies.measuring import measure
 from routelens.studies.runs import Run
@@ -52,13 +53,14 @@ class Job:
         return DelayedSubmission(self)
 
     def _train(self, run: Run, out: Path) -> None:
-        if out.exists():
+        with suppress(InputError):  # one that is missing or damaged is trained
+            read_checkpoint(out)
             return
         settings = asdict(run.settings)
         if run.pretraining:
             settings["init_from"] = out.with_name(PRETRAINED)
             self._train(run.pretraining, settings["init_from"])
-        train(out, device=self.device, **settings)
+        train(out, device=self.device, overwrite=True, **settings)
 
     def _measure(self) -> None:
         model = load(self.run.checkpoint, self.device)
@@ -71,6 +73,6 @@ class Job:
             "size": model.task.size,
         }
         for measurement in self.run.measurements.values():
-            if not (path := self.run.result(measurement)).exists():
+            if not self.run.result(measurement):
                 result = about | measure(model, scored, measurement, self.run.settings.seed)
-                write_text(path, json.dumps(result))
+                write_text(self.run.result_path(measurement), json.dumps(result))

@@ -1,6 +1,5 @@
 """From finished runs to a study's folder of results."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from routelens.faces.manifest import read_swapped
 from routelens.results.folder import RUNS, draw, write_about
 from routelens.results.summary import ROW
 from routelens.studies.planning import Plan
-from routelens.studies.runs import Measurement, Run
 from routelens.studies.study import METRICS, bundled_folder
 
 OPTIONAL = ("summary", "differences", "polarization", "agreement_history", "face_pair")
@@ -31,7 +29,7 @@ def _write_results(plan: Plan, folder: Path) -> None:
     study = plan.study
     rows, results = [], []
     for cell, run, measurement in plan.rows:
-        results.append(result := _result(run, measurement))
+        results.append(result := run.result(measurement))
         status = "failed" if not result else "collapsed" if result["collapsed"] else "done"
         sizes = {name: result.get(name) for name in ("train_images", "steps", "size", "test_images")}
         row: dict[str, Any] = dict(zip(ROW, (cell.model, cell.variant, cell.test_name), strict=True))
@@ -53,11 +51,6 @@ def _write_results(plan: Plan, folder: Path) -> None:
         baseline=study.baseline,
     )
     _write_figure_data(plan, results, folder)
-
-
-def _result(run: Run, measurement: Measurement) -> dict[str, Any]:
-    path = run.result(measurement)
-    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _caption(plan: Plan, table: pd.DataFrame) -> str:

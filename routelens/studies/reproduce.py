@@ -14,7 +14,8 @@ ATTEMPTS = 3  # for a run whose worker was lost. One that failed by itself is no
 def run_missing(runs: Runs, execute: Executor, threads: int, plugins: tuple[Path, ...] = ()) -> list[Run]:
     """Returns the runs that failed."""
     todo = [run for run in runs.by_key.values() if not run.finished]
-    log.info("%d runs, of which %d are finished", len(runs.by_key), len(runs.by_key) - len(todo))
+    trained = sum(run.checkpoint.exists() for run in todo)
+    log.info("%d runs: %d to train, and %d only to measure", len(runs.by_key), len(todo) - trained, trained)
     for run in todo:
         run.folder.mkdir(parents=True, exist_ok=True)
         run.failure.unlink(missing_ok=True)

@@ -83,12 +83,19 @@ class Run:
         """Holds the message of the last attempt, if it failed."""
         return self.folder / "failure.txt"
 
-    def result(self, measurement: Measurement) -> Path:
+    def result_path(self, measurement: Measurement) -> Path:
         return self.folder / f"{measurement.key}.json"
+
+    def result(self, measurement: Measurement) -> dict[str, Any]:
+        """Empty if it is missing or damaged, so that it is measured again."""
+        try:
+            return json.loads(self.result_path(measurement).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
 
     @property
     def finished(self) -> bool:
-        return all(self.result(measurement).exists() for measurement in self.measurements.values())
+        return all(map(self.result, self.measurements.values()))
 
 
 class Runs:
@@ -111,20 +118,25 @@ class Runs:
         """`other_data` is what the cell pretrains on."""
         # Testing on all images at every epoch would cost a short run more than its training.
         settings = {"record_limit": cell.test.get("limit")} | cell.settings
+        reads_history = "best_accuracy" in measurement.metrics or cell.settings.get("record_agreement", False)
         pretraining = None
         if cell.pretrain is not None:
-            pretraining = self._run(settings | cell.pretrain, other_data or data, None)
-        run = replace(self._run(settings, data, pretraining), label=f"{cell.model} {cell.variant}".strip())
+            pretraining = self._run(settings | cell.pretrain, other_data or data, None, False)
+        run = replace(
+            self._run(settings, data, pretraining, reads_history), label=f"{cell.model} {cell.variant}".strip()
+        )
         run = self.by_key.setdefault(run.folder.name, run)
         run.measurements[measurement.key] = measurement
         return run
 
-    def _run(self, asked: dict[str, Any], data: Data, pretraining: Run | None) -> Run:
+    def _run(self, asked: dict[str, Any], data: Data, pretraining: Run | None, reads_history: bool) -> Run:
         settings = completed(asked, data)
         routing = routing_of(settings)
         # One name for what can be said in two ways, such as the router "uniform" and uniform links.
         settings = replace(settings, router=routing.router, links=routing.links)
         code = self.training_code + self.router_code(routing.router)
         known_by = asdict(settings) | {"data": self.data_digest(data)}
+        if not reads_history:
+            del known_by["record_limit"]  # it changes no weight
         key = digest([known_by, pretraining and pretraining.folder.name, routelens.__version__, code])
         return Run(self.folder / key, replace(settings, data=str(data.path)), data, pretraining)

@@ -7,7 +7,7 @@ from typing import Any
 
 from routelens.errors import InputError, unknown
 from routelens.presets import read_toml, requested
-from routelens.settings import checked
+from routelens.settings import FIELDS, NOT_SETTINGS, checked
 
 SCALES = ("smoke", "quick", "paper")
 MAX_CELLS = 10_000
@@ -99,6 +99,13 @@ def _merged(layers: list[dict[str, Any]], scale: str) -> tuple[dict[str, Any], d
         own = {key: value for key, value in layer.items() if key not in (*SCALES, *extra, "variants", "preset")}
         if own.keys() & {"data", "init_from"}:
             raise InputError("a study has one data set, named at its top; to start from other weights, use pretrain")
+        for key, value in own.items():
+            if key in STUDY_KEYS:
+                raise InputError(f"{key} belongs at the top of the file, above every [table]")
+            if key.replace("-", "_") not in (*FIELDS, *NOT_SETTINGS):
+                if isinstance(value, dict) and key[:1].isdecimal():
+                    raise InputError(f'a name that ends in .{key} needs quotes, as in "lr0.1" = {{ lr = 0.1 }}')
+                raise unknown("setting", key, [*FIELDS, *SCALES, *extra, "variants", "preset"])
         settings = requested(layer.get("preset", []), None, own, beneath=settings)
         extra["test"] = extra["test"] | _table(layer, "test")
         extra["seeds"] = layer.get("seeds", extra["seeds"])
@@ -146,6 +153,8 @@ def read_study(name_or_path: str | Path) -> Study:
     bundled = bundled_studies()
     path = bundled.get(str(name_or_path), Path(name_or_path))
     if not path.is_file():
+        if Path(f"{path}.toml").is_file():
+            raise InputError(f"no study at {path}; did you mean {path}.toml?")
         raise InputError(f"no study at {path}") if path.suffix else unknown("study", str(name_or_path), bundled)
     values = read_toml(path)
     try:

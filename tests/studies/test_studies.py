@@ -152,6 +152,9 @@ def test_a_dry_run_lists_runs_and_writes_nothing(tmp_path, capsys):
         ("x = { test = { iters = 0 } }", "iters must be from 1"),
         ("x = { test = { limit = 0 } }", "at least 1"),
         ("[models.other]\nvariants = 3", "list of names"),
+        ("lr0.1 = { lr = 0.1 }", "needs quotes"),
+        ('x = { baseline = "routed" }', "at the top"),
+        ("x = { seed_s = 2 }", "did you mean 'seeds'"),
         ("x = 3", "must be a table"),
         ("[variant]", "did you mean 'variants'"),
     ],
@@ -245,3 +248,18 @@ def test_results_on_other_data_get_their_own_folder_and_old_figures_go(tmp_path)
 def test_what_slurm_would_misread_is_refused(flags, message, tmp_path, capsys):
     assert run_cli("reproduce", write_study(tmp_path), "--slurm", *flags) == 2
     assert message in capsys.readouterr().err
+
+
+def test_another_test_limit_trains_nothing_and_damaged_files_are_made_again(tmp_path):
+    study = Path(write_study(tmp_path))
+    assert reproduce(study) == 0
+    trained = checkpoints(tmp_path)
+    study.write_text(study.read_text().replace("limit = 50", "limit = 60"))
+    assert reproduce(study) == 0
+    assert checkpoints(tmp_path) == trained
+
+    right = Path("figures/trial-quick/runs.csv").read_text()
+    for path in next(iter(trained)).parent.glob("[!.]*"):
+        path.write_bytes(path.read_bytes()[:20])
+    assert reproduce(study) == 0
+    assert Path("figures/trial-quick/runs.csv").read_text() == right

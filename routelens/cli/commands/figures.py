@@ -14,7 +14,7 @@ def command(out: Path) -> None:
 
     folders = sorted(path.parent for path in out.rglob(ABOUT))
     if not folders:
-        raise InputError(f"{out} holds no saved results; `routelens reproduce` writes them")
+        raise InputError(f"{out} holds no {ABOUT}, which marks saved results; `routelens reproduce` writes them")
     problems = []
     for folder in folders:
         try:
