@@ -21,7 +21,7 @@ AnyFigure = Figure | SubFigure
 COLUMN_WIDTH, PAGE_WIDTH = 3.4, 7.0  # inches
 # Okabe and Ito's palette.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#999999")
-MARKERS = "osD^vPX*"
+MARKERS = "osD^v<>p"
 
 STYLE: dict[Any, Any] = {
     "font.size": 8,

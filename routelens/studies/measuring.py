@@ -30,7 +30,7 @@ def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -
 
     torch.manual_seed(seed)
     result: dict[str, Any] = {"test_images": len(rows)}
-    values = {"best_accuracy": 100 * max(row["accuracy"] for row in model.info["history"])}
+    values: dict[str, float] = {}
     with rerouted(model, **{name: value for name, value in changes.items() if value is not None}):
         scores = _scores(model, batches)
         if model.stage_names:
@@ -42,6 +42,8 @@ def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -
 
             values |= face_metrics(model, measurement.swapped, test.get("limit"))
     values |= _of_scores(scores, torch.from_numpy(scored.dataset.labels[rows]), model.scores_are_lengths)
+    # The history's last row is of all images, and the earlier ones only of those that the test is limited to.
+    values["best_accuracy"] = max([values["accuracy"], *(100 * row["accuracy"] for row in model.info["history"][:-1])])
     if "flipped" in wanted:
         values["flipped"] = 100 * (scores.argmax(-1) != _scores(model, batches).argmax(-1)).double().mean().item()
     metrics = {name: float(values[name]) for name in measurement.metrics if name in values}

@@ -86,11 +86,11 @@ class Study:
 
 
 def _merged(layers: list[dict[str, Any]], scale: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Training settings, and the study's own keys. A layer's table for a scale overrides every plain layer."""
+    """Training settings, and the study's own keys. A table for a scale overrides presets, wherever they are named."""
     tables = {"smoke": ["quick", "smoke"], "quick": ["quick"], "paper": ["paper"]}[scale]
     layers = [
         *layers,
-        *(_table(layer, table) for table in tables for layer in layers),
+        *(_unless_stated(_table(layer, table), layers[n + 1 :]) for table in tables for n, layer in enumerate(layers)),
         SMOKE if scale == "smoke" else {},
     ]
     extra: dict[str, Any] = {"seeds": 3, "test": {}, "pretrain": None}
@@ -114,6 +114,14 @@ def _merged(layers: list[dict[str, Any]], scale: str) -> tuple[dict[str, Any], d
     if not isinstance(extra["seeds"], int) or extra["seeds"] < 1:
         raise InputError(f"seeds is how many to run, at least 1, not {extra['seeds']!r}")
     return settings, extra
+
+
+def _unless_stated(for_scale: dict[str, Any], later: list[dict[str, Any]]) -> dict[str, Any]:
+    """What a model or variant states is what sets its row apart, so no scale of an earlier layer may undo it."""
+    stated = {key.replace("-", "_") for layer in later for key, value in layer.items() if not isinstance(value, dict)}
+    if stated & {"epochs", "steps"}:
+        stated |= {"epochs", "steps"}
+    return {key: value for key, value in for_scale.items() if key == "preset" or key.replace("-", "_") not in stated}
 
 
 def _table(layer: dict[str, Any], key: str) -> dict[str, Any]:

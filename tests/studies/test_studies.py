@@ -82,6 +82,7 @@ def test_every_study_runs_at_smoke_scale(name, tmp_path):
     assert reproduce(name, "--scale", "smoke") == 0
     runs = pd.read_csv(tmp_path / f"figures/{name}-smoke/runs.csv")
     assert len(runs) == len(read_study(name).cells("smoke")) and runs.accuracy.between(0, 100).all()
+    assert "best_accuracy" not in runs or (runs.best_accuracy >= runs.accuracy).all()
     assert "Not the published setting" in (tmp_path / f"figures/{name}-smoke/table.md").read_text(encoding="utf-8")
 
 
@@ -263,3 +264,19 @@ def test_another_test_limit_trains_nothing_and_damaged_files_are_made_again(tmp_
         path.write_bytes(path.read_bytes()[:20])
     assert reproduce(study) == 0
     assert Path("figures/trial-quick/runs.csv").read_text() == right
+
+
+@pytest.mark.parametrize("name", bundled_studies())
+@pytest.mark.parametrize("scale", ["quick", "paper"])
+def test_a_scale_makes_no_two_rows_alike(name, scale):
+    cells = read_study(name).cells(scale)
+    assert len({repr((sorted(cell.settings.items()), cell.test, cell.pretrain)) for cell in cells}) == len(cells)
+
+
+def test_what_a_variant_states_outlasts_the_scale(tmp_path):
+    more = 'long = { epochs = 9, lr = 0.5 }\nnamed = { preset = "p2" }\n[settings.quick]\nsteps = 5\nlr = 0.2'
+    settings = {cell.variant: cell.settings for cell in read_study(write_study(tmp_path, more=more)).cells("quick")}
+    assert [(settings[name].get("steps"), settings[name]["lr"]) for name in ("long", "named")] == [
+        (None, 0.5),
+        (5, 0.2),
+    ]
