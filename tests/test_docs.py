@@ -2,6 +2,7 @@
 
 import random
 import re
+import runpy
 import shlex
 import shutil
 import tarfile
@@ -150,3 +151,9 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_citation_file_has_this_version():
     assert f"\nversion: {routelens.__version__}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
+
+
+def test_the_tables_of_claims_are_those_of_the_saved_results():
+    page = (ROOT / "docs/claims.md").read_text(encoding="utf-8")
+    for make in runpy.run_path(str(ROOT / "benchmarks/claims.py"))["TABLES"]:
+        assert make() in page
