@@ -25,7 +25,8 @@ def seeds(study: str, metric: str, model: str, variant: str = "", test: str = ""
 
 
 def level(values: pd.Series, digits: int = 1, sign: str = "") -> str:
-    mean, low, high = (f"{value:{sign}z.{digits}f}".replace("-", "−") for value in mean_and_interval(values))
+    # A mean can fall on a tie, such as 4.55, which the last bit would otherwise decide.
+    mean, low, high = (f"{round(value, 9):{sign}z.{digits}f}".replace("-", "−") for value in mean_and_interval(values))
     return f"{mean} [{low}, {high}]"
 
 
