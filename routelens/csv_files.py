@@ -44,9 +44,9 @@ def read_csv(
         raise InputError(f"the first line of {path} does not name the columns {', '.join(missing)}")
     table = cells[(cells != "").any(axis=1)].reset_index(drop=True)
     for name in table.columns.difference([*text, *maybe_text]):
-        given = table[name] != ""
-        if (odd := table[name][given & pd.to_numeric(table[name], errors="coerce").isna()]).empty:
-            table[name] = pd.to_numeric(table[name].where(given))
+        values = pd.to_numeric(table[name], errors="coerce")
+        if (odd := table[name][values.isna() & (table[name] != "")]).empty:
+            table[name] = values
         elif name in numbers:
             raise InputError(f"the column {name} of {path} holds {odd.iloc[0]!r}; write numbers like 1234.5")
         elif table[name].str.lower().isin(["true", "false"]).all():

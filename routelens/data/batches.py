@@ -36,7 +36,7 @@ class Batches:
         for start in range(0, len(self.rows), self.batch_size):
             rows = self.rows[start : start + self.batch_size]
             # NumPy gives a lone channel a stride that torch takes for channels-last, which breaks a model's `.view`.
-            images = torch.from_numpy(self.dataset.images[rows]).clone(memory_format=torch.contiguous_format)
+            images = torch.from_numpy(self.dataset.images[rows].ravel()).view(len(rows), *self.dataset.images.shape[1:])
             if self.moved:
                 augmentation, size, fit = self.moved
                 images = augmentation(images, draws[rows], size, fit)

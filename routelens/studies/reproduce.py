@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from routelens.files import write_text
 from routelens.studies.execution import Job
 from routelens.studies.executors import Executor
 from routelens.studies.runs import Run, Runs
@@ -31,7 +32,7 @@ def run_missing(runs: Runs, execute: Executor, threads: int, plugins: tuple[Path
                 lost.append(run)
                 log.warning("%s lost its worker", _described(run))
     for run in lost:
-        run.failure.write_text(f"its worker was lost {ATTEMPTS} times; it may be out of memory", encoding="utf-8")
+        write_text(run.failure, f"its worker was lost {ATTEMPTS} times; it may be out of memory")
     return [run for run in todo if not run.finished]
 
 

@@ -30,10 +30,10 @@ def content_digest(path: Path, ancestors: frozenset[Path] = frozenset()) -> str:
     if path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    if not path.is_dir() or path.resolve() in ancestors:  # a broken link, or one back up the tree
+    if not path.is_dir() or (real := path.resolve()) in ancestors:  # a broken link, or one back up the tree
         return ""
     children = (child for child in path.iterdir() if not child.name.startswith("."))
-    return digest({child.name: content_digest(child, ancestors | {path.resolve()}) for child in children})
+    return digest({child.name: content_digest(child, ancestors | {real}) for child in children})
 
 
 def source_digests(parts: Iterable[str]) -> list[str]:

@@ -94,18 +94,11 @@ def _merged(layers: list[dict[str, Any]], scale: str) -> tuple[dict[str, Any], d
         SMOKE if scale == "smoke" else {},
     ]
     extra: dict[str, Any] = {"seeds": 3, "test": {}, "pretrain": None}
+    of_study = (*SCALES, *extra, "variants", "preset")
     settings: dict[str, Any] = {}
     for layer in layers:
-        own = {key: value for key, value in layer.items() if key not in (*SCALES, *extra, "variants", "preset")}
-        if own.keys() & {"data", "init_from"}:
-            raise InputError("a study has one data set, named at its top; to start from other weights, use pretrain")
-        for key, value in own.items():
-            if key in STUDY_KEYS:
-                raise InputError(f"{key} belongs at the top of the file, above every [table]")
-            if key.replace("-", "_") not in (*FIELDS, *NOT_SETTINGS):
-                if isinstance(value, dict) and key[:1].isdecimal():
-                    raise InputError(f'a name that ends in .{key} needs quotes, as in "lr0.1" = {{ lr = 0.1 }}')
-                raise unknown("setting", key, [*FIELDS, *SCALES, *extra, "variants", "preset"])
+        own = {key: value for key, value in layer.items() if key not in of_study}
+        _check_keys(own, of_study)
         settings = requested(layer.get("preset", []), None, own, beneath=settings)
         extra["test"] = extra["test"] | _table(layer, "test")
         extra["seeds"] = layer.get("seeds", extra["seeds"])
@@ -114,6 +107,19 @@ def _merged(layers: list[dict[str, Any]], scale: str) -> tuple[dict[str, Any], d
     if not isinstance(extra["seeds"], int) or extra["seeds"] < 1:
         raise InputError(f"seeds is how many to run, at least 1, not {extra['seeds']!r}")
     return settings, extra
+
+
+def _check_keys(own: dict[str, Any], of_study: tuple[str, ...]) -> None:
+    """`own` are the keys of a layer that must be training settings."""
+    if own.keys() & {"data", "init_from"}:
+        raise InputError("a study has one data set, named at its top; to start from other weights, use pretrain")
+    for key, value in own.items():
+        if key in STUDY_KEYS:
+            raise InputError(f"{key} belongs at the top of the file, above every [table]")
+        if key.replace("-", "_") not in (*FIELDS, *NOT_SETTINGS):
+            if isinstance(value, dict) and key[:1].isdecimal():
+                raise InputError(f'a name that ends in .{key} needs quotes, as in "lr0.1" = {{ lr = 0.1 }}')
+            raise unknown("setting", key, [*FIELDS, *of_study])
 
 
 def _unless_stated(for_scale: dict[str, Any], later: list[dict[str, Any]]) -> dict[str, Any]:
