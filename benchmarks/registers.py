@@ -13,8 +13,8 @@ from shapes import SHAPES
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from routelens.kernels import gpu
-from routelens.kernels.form import Form
+from routelens.routing.kernels import gpu
+from routelens.routing.kernels.form import Form
 
 
 def compiled(kernel, form: Form, dtype: str):

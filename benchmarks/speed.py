@@ -31,9 +31,9 @@ from routelens.kernels.switch import kernels
 from routelens.models import Network, capsule_layers
 from routelens.routing.router import BASELINES, ROUTERS
 from routelens.settings import Settings
+from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
 from routelens.training.step import Stepper
-from routelens.training.team import Team
 
 Row = dict[str, object]
 TASKS = {"caps1": (1, 32, 10), "face-caps2": (3, 128, 2), "capsnet": (1, 28, 10), "resnet34-caps": (3, 32, 10)}
@@ -80,7 +80,7 @@ class Bench:
         images, labels = self.batches(model, self.batch)[0]
         dataset = Dataset(images.numpy(), labels.numpy(), model.task.classes)
         batches = TrainingBatches(dataset, np.arange(self.batch), self.batch, 0, self.device)
-        stepper = Stepper(model, batches, Schedule(settings, 1), Team(self.device))
+        stepper = Stepper(model, batches, Schedule(settings, 1), ProcessGroup(self.device))
         return lambda: (stepper.gradients(0), stepper.update(0))
 
 

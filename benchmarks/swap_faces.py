@@ -21,10 +21,10 @@ import numpy as np
 import pandas as pd
 
 from routelens.data.images import find_images, read_image
-from routelens.faces.landmark_model import find_landmark_model
-from routelens.faces.landmarks import FaceFinder
-from routelens.faces.parts import PARTS
-from routelens.faces.photo import PhotoSwapper, Recipe
+from routelens.parts.face_parts import PARTS
+from routelens.parts.landmark_model import find_landmark_model
+from routelens.parts.landmarks import FaceFinder
+from routelens.parts.photo import PhotoSwapper, Recipe
 
 SIZES = [(128, 128), (200, 240), (400, 480)]
 ROUNDS = 5

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 if TYPE_CHECKING:
-    from routelens.analysis.parse_tree import ParseTree
+    from routelens.analyses.parse_tree import ParseTree
 
 
 def polarization(table: pd.DataFrame) -> str:

@@ -16,7 +16,7 @@ from PIL import Image
 import routelens
 from routelens.cli import cli
 from routelens.data.sources import find_data
-from routelens.faces.landmark_model import DEBIAN_COPY
+from routelens.parts.landmark_model import DEBIAN_COPY
 from routelens.routing import ROUTERS
 
 ROOT = Path(__file__).parents[1]

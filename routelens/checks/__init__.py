@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from routelens.analysis.batching import labelled
+from routelens.analyses.batching import labelled
 from routelens.checks.activity import dead_capsules, ignored_activations, no_routing
 from routelens.checks.axes import softmax_axis, squash_axis
 from routelens.checks.finding import Finding, Findings
 from routelens.checks.isolation import batch_leak, carried_state
 from routelens.checks.notes import describe, notes
 from routelens.checks.numerics import not_finite
-from routelens.checks.trial import Trial
+from routelens.checks.prober import Prober
 from routelens.errors import InputError
 
 __all__ = ["Finding", "Findings", "check"]
@@ -44,8 +44,8 @@ def check(model: nn.Module, images: Tensor | Iterable[Any], *more_inputs: Tensor
     with torch.inference_mode(False):
         # A lone image gets a batch-mate, without which no leak could show.
         inputs = tuple(torch.cat([each.detach()] * (1 + (len(first) == 1))) for each in (first, *more_inputs))
-        trial = Trial(model, tuple(each.to(first.device) for each in inputs))
-        findings += [finding for each in CHECKS for finding in each(trial)]
-    findings.layers = [describe(trial.plain, name) for name in trial.plain.trace]
-    findings.notes = list(notes(trial.plain))
+        prober = Prober(model, tuple(each.to(first.device) for each in inputs))
+        findings += [finding for each in CHECKS for finding in each(prober)]
+    findings.layers = [describe(prober.plain, name) for name in prober.plain.trace]
+    findings.notes = list(notes(prober.plain))
     return findings

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from routelens.capture.discover import operations as ops
+from routelens.capture.discover.layer import Layer
+from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
-from routelens.checks.trial import Run, Trial, changeable
+from routelens.checks.prober import ProbedPass, Prober, changeable
 from routelens.metrics.activity import Moments, dead
-from routelens.tracing import operations as ops
-from routelens.tracing.layer import Layer
-from routelens.tracing.state import preserved
 
 UNIFORM = 1e-6  # the relative spread of links that rounding could explain
 CANCELLED = 1e-4  # the relative change of a sum that an epsilon could explain
@@ -18,19 +18,19 @@ CANCELLED = 1e-4  # the relative change of a sum that an epsilon could explain
 VANISHED = 1e-6
 
 
-def no_routing(trial: Trial) -> Iterator[Finding]:
-    idle = [name for name, layer in trial.plain.trace.items() if _uniform(layer.links)]
-    idle = [name for name in idle if name not in trial.own or _uniform(trial.route(name, torch.randn)[1].links)]
+def no_routing(prober: Prober) -> Iterator[Finding]:
+    idle = [name for name, layer in prober.plain.trace.items() if _uniform(layer.links)]
+    idle = [name for name in idle if name not in prober.own or _uniform(prober.route(name, torch.randn)[1].links)]
     for size in (1.0, 1e3):
-        if set(idle) - set(trial.own):
-            with preserved(trial.model):
-                _wake_zero_weights(trial)
-                trace = trial.go_on(trial.noise, trial.louder(size)).trace
-            idle = [name for name in idle if name in trial.own or _uniform(trace[name].links)]
+        if set(idle) - set(prober.own):
+            with preserved(prober.model):
+                _wake_zero_weights(prober)
+                trace = prober.go_on(prober.noise, prober.louder(size)).trace
+            idle = [name for name in idle if name in prober.own or _uniform(trace[name].links)]
     for name in idle:
-        layer = trial.plain.trace[name]
+        layer = prober.plain.trace[name]
         value = f"{layer.links[-1].mean():.4g}"
-        if name in trial.own and trial.own[name].routing.links == "uniform":
+        if name in prober.own and prober.own[name].routing.links == "uniform":
             evidence, fix = f"It is set to uniform links, all {value}.", "Nothing, if this is meant as a baseline."
         elif layer.iterations == 1:
             evidence = f"With one iteration the links are never updated: all are {value}, at entropy 1."
@@ -39,28 +39,30 @@ def no_routing(trial: Trial) -> Iterator[Finding]:
             evidence = f"They stay at {value} through {layer.iterations} iterations, even with long random votes."
             fix = "Add each vote's agreement with each output to the logits that the next softmax reads."
         fault = "The links cannot leave uniform, so no routing takes place."
-        yield Finding("no-routing", name, trial.site(name), fault, evidence, fix)
+        yield Finding("no-routing", name, prober.site(name), fault, evidence, fix)
 
 
 def _uniform(steps: list[Tensor]) -> bool:
     return all(x.shape[-1] > 1 and bool((x.amax(-1) - x.amin(-1) <= UNIFORM * x.amax(-1)).all()) for x in steps)
 
 
-def _wake_zero_weights(trial: Trial) -> None:
+def _wake_zero_weights(prober: Prober) -> None:
     """Weights that start at zero will not stay there."""
     generator = torch.Generator().manual_seed(0)
-    for weight in trial.model.parameters():
+    for weight in prober.model.parameters():
         if weight.is_floating_point() and weight.min() == weight.max():
             weight.data.add_(0.1 * torch.randn(weight.shape, generator=generator).to(weight))
 
 
-def ignored_activations(trial: Trial) -> Iterator[Finding]:
-    for layer in trial.plain.layers.values():
+def ignored_activations(prober: Prober) -> Iterator[Finding]:
+    for layer in prober.plain.layers.values():
         if layer.steps[-1].layout.shape[-2] > 1:  # a lone input's weight always cancels in a mean
-            yield from _cancelled(trial, layer) if any(_weights_of(trial.plain, layer)) else _unused(trial.plain, layer)
+            yield from (
+                _cancelled(prober, layer) if any(_weights_of(prober.plain, layer)) else _unused(prober.plain, layer)
+            )
 
 
-def _weights_of(run: Run, layer: Layer) -> list[list[int]]:
+def _weights_of(run: ProbedPass, layer: Layer) -> list[list[int]]:
     """For each step, the activations that multiply its links."""
     factors = [step.total.activations if step.total else [] for step in layer.steps]
     return [[each for each in step if not _is_mask(run.values[each])] for step in factors]
@@ -70,8 +72,8 @@ def _is_mask(values: Tensor) -> bool:
     return not values.is_floating_point() or bool(((values == 0) | (values == 1)).all())
 
 
-def _cancelled(trial: Trial, layer: Layer) -> Iterator[Finding]:
-    number, factors = next((number, step) for number, step in enumerate(_weights_of(trial.plain, layer)) if step)
+def _cancelled(prober: Prober, layer: Layer) -> Iterator[Finding]:
+    number, factors = next((number, step) for number, step in enumerate(_weights_of(prober.plain, layer)) if step)
     if not (nodes := changeable(layer, factors)):
         return
     generator = torch.Generator().manual_seed(0)
@@ -79,7 +81,7 @@ def _cancelled(trial: Trial, layer: Layer) -> Iterator[Finding]:
     def weakened(values: Tensor) -> Tensor:
         return values * (1 - 0.5 * torch.rand(values.shape, generator=generator)).to(values)
 
-    runs = [trial.run(trial.noise, changes) for changes in (None, dict.fromkeys(nodes, weakened))]
+    runs = [prober.run(prober.noise, changes) for changes in (None, dict.fromkeys(nodes, weakened))]
     before, after = (run.values[total.node] for run in runs if (total := run.layers[layer.name].steps[number].total))
     if (change := (after - before).abs().max() / before.abs().max()) < CANCELLED:
         flow = layer.flow
@@ -94,7 +96,7 @@ def _cancelled(trial: Trial, layer: Layer) -> Iterator[Finding]:
         )
 
 
-def _unused(run: Run, layer: Layer) -> Iterator[Finding]:
+def _unused(run: ProbedPass, layer: Layer) -> Iterator[Finding]:
     flow, first, count = layer.flow, layer.steps[0], layer.steps[-1].layout.shape[:-1]
     for index, node in enumerate(flow.nodes[: first.node]):
         if node.name in ("input", "sigmoid") and flow.is_data(index) and flow.size(index) == torch.Size(count).numel():
@@ -116,20 +118,20 @@ def _unused(run: Run, layer: Layer) -> Iterator[Finding]:
                 return
 
 
-def dead_capsules(trial: Trial) -> Iterator[Finding]:
+def dead_capsules(prober: Prober) -> Iterator[Finding]:
     """Where lengths vanish, the dead layers on the way there are named too."""
-    peaks = _peaks(trial, trial.plain)
+    peaks = _peaks(prober, prober.plain)
     if not any((each < VANISHED).any() for each in peaks.values()):
         return
-    with preserved(trial.model):  # the given images may be blank, and a batch norm may have no statistics yet
-        untrained = [module for module in trial.model.modules() if getattr(module, "num_batches_tracked", None) == 0]
-        on_noise = _peaks(trial, trial.go_on(trial.noise, training=untrained))
+    with preserved(prober.model):  # the given images may be blank, and a batch norm may have no statistics yet
+        untrained = [module for module in prober.model.modules() if getattr(module, "num_batches_tracked", None) == 0]
+        on_noise = _peaks(prober, prober.go_on(prober.noise, training=untrained))
     vanished = {name: int((torch.maximum(peaks[name], on_noise[name]) < VANISHED).sum()) for name in peaks}
     fading = any(count == len(peaks[name]) for name, count in vanished.items())
     course = ", ".join(f"{each.max():.2g}" for each in peaks.values())
     for name, count in vanished.items():
         size = len(peaks[name])
-        if fading and dead_count(trial.plain, name) >= size:
+        if fading and dead_count(prober.plain, name) >= size:
             fault = f"All {size} capsules are dead: their activations are vanishing."
             evidence = f"The largest here is {peaks[name].max():.2g}" + (
                 f"; layer by layer, {course}." if len(peaks) > 1 else "."
@@ -140,12 +142,12 @@ def dead_capsules(trial: Trial) -> Iterator[Finding]:
         else:
             continue
         fix = "Start the vote weights larger, or normalise the votes: each squash squares a short length."
-        yield Finding("dead-capsules", name, trial.site(name), fault, evidence, fix)
+        yield Finding("dead-capsules", name, prober.site(name), fault, evidence, fix)
 
 
-def _peaks(trial: Trial, run: Run) -> dict[str, Tensor]:
+def _peaks(prober: Prober, run: ProbedPass) -> dict[str, Tensor]:
     """Each type of capsule's largest activation. An output that no input may link to is padding, and is left out."""
-    in_use = {name: trial.plain.trace[name].links[0].flatten(0, -2).any(0) for name in run.trace}
+    in_use = {name: prober.plain.trace[name].links[0].flatten(0, -2).any(0) for name in run.trace}
     return {
         name: layer.activations.flatten(0, -2).amax(0)[in_use[name]]
         for name, layer in run.trace.items()
@@ -153,7 +155,7 @@ def _peaks(trial: Trial, run: Run) -> dict[str, Tensor]:
     }
 
 
-def dead_count(run: Run, name: str) -> int:
+def dead_count(run: ProbedPass, name: str) -> int:
     activations, moments = run.trace[name].activations, Moments()
     if activations is None:
         return 0

@@ -5,30 +5,30 @@ from math import prod
 
 from torch import Tensor
 
-from routelens.analysis.passes import normalised_over, sums_to_one
+from routelens.analyses.passes import normalised_over, sums_to_one
+from routelens.capture.discover import operations as ops
+from routelens.capture.discover.graph import Span, span_of
+from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.squashes import Squash
+from routelens.capture.discover.sums import locate
 from routelens.checks.finding import Finding
-from routelens.checks.trial import Run, Trial
-from routelens.tracing import operations as ops
-from routelens.tracing.flow import Span, span_of
-from routelens.tracing.layer import Layer
-from routelens.tracing.squashes import Squash
-from routelens.tracing.sums import locate
+from routelens.checks.prober import ProbedPass, Prober
 
 SOFTMAX_FIX = (
-    "Run the softmax over the axis of the output capsules. The sums will change in size, so rescale the weights."
+    "ProbedPass the softmax over the axis of the output capsules. The sums will change in size, so rescale the weights."
 )
 MARK_FIX = "If the mark has the two axes the wrong way round, name them with its inputs= and outputs=. Otherwise:"
 SQUASH_FIX = "Take the norm over the axis that holds each capsule's pose."
 
 
-def softmax_axis(trial: Trial) -> Iterator[Finding]:
-    for name, recorded in trial.plain.trace.items():
-        layer, links = trial.plain.layers.get(name), recorded.links[-1]
+def softmax_axis(prober: Prober) -> Iterator[Finding]:
+    for name, recorded in prober.plain.trace.items():
+        layer, links = prober.plain.layers.get(name), recorded.links[-1]
         if layer is None or layer.kind == "mark":  # no softmax was seen, so only the sums can tell
             if normalised_over(links, -2):
                 fault = "The links are normalised over the inputs, not the outputs."
                 fix = SOFTMAX_FIX if layer is None else f"{MARK_FIX} {SOFTMAX_FIX}"
-                yield Finding("softmax-axis", name, trial.site(name), fault, _sums(links), fix)
+                yield Finding("softmax-axis", name, prober.site(name), fault, _sums(links), fix)
             continue
         for step in layer.steps:
             node = layer.flow.nodes[step.node]
@@ -51,13 +51,13 @@ def _sums(links: Tensor) -> str:
     return f"{subject} {sums.mean():.4g} on average, where they should sum to 1."
 
 
-def squash_axis(trial: Trial) -> Iterator[Finding]:
-    for layer in trial.plain.layers.values():
-        yield from _input_squash(layer, trial.plain)
-        yield from _output_squash(layer, trial.plain)
+def squash_axis(prober: Prober) -> Iterator[Finding]:
+    for layer in prober.plain.layers.values():
+        yield from _input_squash(layer, prober.plain)
+        yield from _output_squash(layer, prober.plain)
 
 
-def _output_squash(layer: Layer, run: Run) -> Iterator[Finding]:
+def _output_squash(layer: Layer, run: ProbedPass) -> Iterator[Finding]:
     total, roles, squash = layer.steps[-1].total, layer.steps[-1].roles, layer.squash
     if total is None or roles is None or squash is None:
         return
@@ -77,7 +77,7 @@ def _output_squash(layer: Layer, run: Run) -> Iterator[Finding]:
         yield Finding("squash-axis", layer.name, layer.flow.nodes[squash.norm].site, fault, evidence, SQUASH_FIX)
 
 
-def _input_squash(layer: Layer, run: Run) -> Iterator[Finding]:
+def _input_squash(layer: Layer, run: ProbedPass) -> Iterator[Finding]:
     squash, flow = input_squash(layer, run), layer.flow
     total, roles = layer.steps[0].total, layer.steps[0].roles
     if squash is None or total is None or roles is None:
@@ -101,7 +101,7 @@ def _input_squash(layer: Layer, run: Run) -> Iterator[Finding]:
     yield Finding("squash-axis", layer.name, flow.nodes[squash.norm].site, fault, evidence, SQUASH_FIX)
 
 
-def input_squash(layer: Layer, run: Run) -> Squash | None:
+def input_squash(layer: Layer, run: ProbedPass) -> Squash | None:
     """The squash of primary capsules: nothing but the map to votes lies between it and the layer."""
     flow, total = layer.flow, layer.steps[0].total
     if total is None:

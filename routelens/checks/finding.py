@@ -3,8 +3,8 @@
 import linecache
 from dataclasses import dataclass
 
-from routelens.tracing.operations import Site
-from routelens.tracing.survey import where
+from routelens.capture.discover.operations import Site
+from routelens.capture.discover.search import where
 
 
 @dataclass(frozen=True)

@@ -6,34 +6,34 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from routelens.capture import LayerTrace
+from routelens.capture.discover.graph import Span
+from routelens.capture.discover.operations import Site
+from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
-from routelens.checks.trial import Run, Trial
+from routelens.checks.prober import ProbedPass, Prober
 from routelens.models.wrapping import named_modules
-from routelens.tracing import LayerTrace
-from routelens.tracing.flow import Span
-from routelens.tracing.operations import Site
-from routelens.tracing.state import preserved
 
 TOLERANCE = 1e-4  # a share of the largest link; float32 rounds at 1e-7
 SCALED = ", once the votes are scaled up"
 
 
-def batch_leak(trial: Trial) -> Iterator[Finding]:
+def batch_leak(prober: Prober) -> Iterator[Finding]:
     """A layer that only inherits a leak from an earlier one is not named."""
-    mixed = tuple(torch.cat([given[:1], other[1:]]) for given, other in zip(trial.inputs, trial.noise, strict=True))
-    louder = trial.louder()
+    mixed = tuple(torch.cat([given[:1], other[1:]]) for given, other in zip(prober.inputs, prober.noise, strict=True))
+    louder = prober.louder()
     # An untrained network hardly tells images apart, so the batch-mates' votes are shaken too.
-    batch = trial.plain.survey.flow.batch
+    batch = prober.plain.survey.flow.batch
     shaken = {node: partial(_shake_mates, scale, batch.get(node)) for node, scale in louder.items()}
-    loud = _changes(trial.run(trial.inputs, louder), trial.run(mixed, shaken), slice(1))
-    plain = _changes(trial.plain, trial.run(mixed), slice(1)) if loud else {}
+    loud = _changes(prober.run(prober.inputs, louder), prober.run(mixed, shaken), slice(1))
+    plain = _changes(prober.plain, prober.run(mixed), slice(1)) if loud else {}
     blamed: set[int] = set()
     for number, name in enumerate(loud):
-        if (pooling := _pooling(trial.plain, name, blamed)) or not number:
+        if (pooling := _pooling(prober.plain, name, blamed)) or not number:
             yield Finding(
                 "batch-leak",
                 name,
-                pooling or trial.site(name),
+                pooling or prober.site(name),
                 "An image's routing depends on the other images in its batch.",
                 f"With other batch-mates, the first image's {plain.get(name) or loud[name] + SCALED}.",
                 "Keep logits for each image, and take no mean or sum over the batch on the way to them.",
@@ -48,7 +48,7 @@ def _shake_mates(scale: Callable[[Tensor], Tensor], batch: Span | None, votes: T
     return scale(votes).clone().mul_(factors)
 
 
-def _pooling(run: Run, name: str, blamed: set[int]) -> Site | None:
+def _pooling(run: ProbedPass, name: str, blamed: set[int]) -> Site | None:
     """The first reduction over the batch that reaches this layer and was not `blamed` for an earlier one."""
     if name not in run.layers:
         return None
@@ -64,25 +64,25 @@ def _pooling(run: Run, name: str, blamed: set[int]) -> Site | None:
     return flow.nodes[found[0]].site if found else None
 
 
-def carried_state(trial: Trial) -> Iterator[Finding]:
+def carried_state(prober: Prober) -> Iterator[Finding]:
     """Only the first layer that differs is named, since all that follow it do."""
-    louder = trial.louder()
-    with preserved(trial.model):
-        first = trial.go_on(trial.inputs, louder)
-        before = _attributes(trial.model)
-        trial.go_on(trial.noise, louder)
-        after = _attributes(trial.model)
-        loud = _changes(first, trial.go_on(trial.inputs, louder))
+    louder = prober.louder()
+    with preserved(prober.model):
+        first = prober.go_on(prober.inputs, louder)
+        before = _attributes(prober.model)
+        prober.go_on(prober.noise, louder)
+        after = _attributes(prober.model)
+        loud = _changes(first, prober.go_on(prober.inputs, louder))
     if not loud:
         return
-    with preserved(trial.model):
-        plain = _changes(trial.go_on(trial.inputs), trial.go_on(trial.inputs))
+    with preserved(prober.model):
+        plain = _changes(prober.go_on(prober.inputs), prober.go_on(prober.inputs))
     name = next(iter(loud))
     changed = [key for key, value in after.items() if key not in before or not _same(value, before[key])]
     yield Finding(
         "carried-state",
         name,
-        trial.site(name),
+        prober.site(name),
         "Routing depends on the calls that came before.",
         f"In a later call with the same images and random numbers, the {plain.get(name) or loud[name] + SCALED}."
         + (f" Changed by each call: {', '.join(changed[:3])}." if changed else ""),
@@ -90,7 +90,7 @@ def carried_state(trial: Trial) -> Iterator[Finding]:
     )
 
 
-def _changes(a: Run, b: Run, images: slice = slice(None)) -> dict[str, str]:
+def _changes(a: ProbedPass, b: ProbedPass, images: slice = slice(None)) -> dict[str, str]:
     found = {name: _change(layer, b.trace[name], images) for name, layer in a.trace.items() if name in b.trace}
     return {name: change for name, change in found.items() if change}
 

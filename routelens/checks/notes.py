@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
+from routelens.capture.discover.search import where
 from routelens.checks.activity import dead_count
-from routelens.checks.trial import Run, vote_nodes
+from routelens.checks.prober import ProbedPass, vote_nodes
 from routelens.metrics.activity import DEAD
-from routelens.tracing.survey import where
 
 
-def describe(run: Run, name: str) -> str:
+def describe(run: ProbedPass, name: str) -> str:
     steps, (_, *positions, inputs, outputs) = run.trace[name].iterations, run.trace[name].links[-1].shape
     at = f" at {'×'.join(map(str, positions))} positions" if positions else ""
     return f"{name}: {inputs} inputs, {outputs} outputs{at}, {steps} iteration{'s' * (steps > 1)}"
 
 
-def notes(run: Run) -> Iterator[str]:
+def notes(run: ProbedPass) -> Iterator[str]:
     yield from (f"A layer was not checked: {problem}." for problem in run.survey.problems)
     for name, layer in run.layers.items():
         if layer.flow.is_learned(layer.steps[0].node):

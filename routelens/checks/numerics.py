@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from routelens.capture.discover import operations as ops
+from routelens.capture.discover.layer import Layer
 from routelens.checks.axes import input_squash
 from routelens.checks.finding import Finding
-from routelens.checks.trial import Run, Trial, changeable, vote_nodes
-from routelens.tracing import operations as ops
-from routelens.tracing.layer import Layer
+from routelens.checks.prober import ProbedPass, Prober, changeable, vote_nodes
 
 ZERO_FIX = "Take lengths with torch.linalg.vector_norm, or add an epsilon inside the square root and to each divisor."
 OVERFLOW_FIX = "Stay in logarithms, and normalise with softmax or logsumexp."
@@ -22,18 +22,18 @@ class Breakdown(NamedTuple):
     fix: str = ZERO_FIX
 
 
-def not_finite(trial: Trial) -> Iterator[Finding]:
+def not_finite(prober: Prober) -> Iterator[Finding]:
     """Each line is named once, with the first layer that it breaks."""
     sites = set()
-    for name in trial.plain.trace:
-        for what, breakdown in _at_zero(trial, name):
+    for name in prober.plain.trace:
+        for what, breakdown in _at_zero(prober, name):
             if breakdown and breakdown.site not in sites:
                 sites.add(breakdown.site)
                 fault = f"When {what} are zero, NaN or infinity comes out."
                 yield Finding("nan-at-zero", name, breakdown.site, fault, breakdown.evidence, breakdown.fix)
-    for name, recorded in trial.plain.trace.items():
-        layer = trial.plain.layers.get(name)
-        breakdown = _in_values(trial.plain, layer) if layer else _in_links(trial.site(name), recorded.links)
+    for name, recorded in prober.plain.trace.items():
+        layer = prober.plain.layers.get(name)
+        breakdown = _in_values(prober.plain, layer) if layer else _in_links(prober.site(name), recorded.links)
         if breakdown:
             if breakdown.site not in sites:
                 fault = "The given images lead to NaN or infinity."
@@ -41,17 +41,17 @@ def not_finite(trial: Trial) -> Iterator[Finding]:
             return  # the later layers only inherit it
 
 
-def _at_zero(trial: Trial, name: str) -> Iterator[tuple[str, Breakdown | None]]:
-    if name in trial.own:
-        yield "its votes", _in_router(trial, name)
+def _at_zero(prober: Prober, name: str) -> Iterator[tuple[str, Breakdown | None]]:
+    if name in prober.own:
+        yield "its votes", _in_router(prober, name)
         return
-    layer = trial.plain.layers[name]
+    layer = prober.plain.layers[name]
     if votes := vote_nodes(layer):
-        run = trial.run(trial.inputs, dict.fromkeys(votes, _zeros), gradients=True)
+        run = prober.run(prober.inputs, dict.fromkeys(votes, _zeros), gradients=True)
         if zeroed := run.layers.get(name):
             yield "its votes", _in_values(run, zeroed) or _in_gradients(run, min(vote_nodes(zeroed)), _end(zeroed))
-    if (squash := input_squash(layer, trial.plain)) and (vectors := changeable(layer, [squash.vectors])):
-        run = trial.run(trial.inputs, dict.fromkeys(vectors, _zeros), gradients=True)
+    if (squash := input_squash(layer, prober.plain)) and (vectors := changeable(layer, [squash.vectors])):
+        run = prober.run(prober.inputs, dict.fromkeys(vectors, _zeros), gradients=True)
         if name in run.layers and (squash := input_squash(run.layers[name], run)):
             broken = _blamed(run, squash.output, "Before step 1") if _is_bad(run, squash.output) else None
             yield "the capsules that it takes", broken or _in_gradients(run, squash.vectors, squash.output)
@@ -61,9 +61,9 @@ def _zeros(tensor: Tensor) -> Tensor:
     return torch.zeros_like(tensor, requires_grad=tensor.is_floating_point()).clone()
 
 
-def _in_router(trial: Trial, name: str) -> Breakdown | None:
-    votes, result = trial.route(name, torch.zeros)
-    site = trial.site(name)
+def _in_router(prober: Prober, name: str) -> Breakdown | None:
+    votes, result = prober.route(name, torch.zeros)
+    site = prober.site(name)
     if breakdown := _in_links(site, result.links):
         return breakdown
     if not result.outputs.isfinite().all():
@@ -83,11 +83,11 @@ def _end(layer: Layer) -> int:
     return layer.squash.output if layer.squash else last.total.node if last.total else last.node
 
 
-def _is_bad(run: Run, node: int) -> bool:
+def _is_bad(run: ProbedPass, node: int) -> bool:
     return not run.values[node].isfinite().all()
 
 
-def _in_values(run: Run, layer: Layer) -> Breakdown | None:
+def _in_values(run: ProbedPass, layer: Layer) -> Breakdown | None:
     """Only what reaches links or outputs counts: masks hold −inf for good reason."""
     for number, step in enumerate(layer.steps, 1):
         if _is_bad(run, step.node):
@@ -98,13 +98,13 @@ def _in_values(run: Run, layer: Layer) -> Breakdown | None:
     return _blamed(run, _end(layer), f"In step {len(layer.steps)}") if _is_bad(run, _end(layer)) else None
 
 
-def _culprit(run: Run, node: int) -> int:
+def _culprit(run: ProbedPass, node: int) -> int:
     while bad := [each for each in run.survey.flow.nodes[node].operands if _is_bad(run, each)]:
         node = min(bad, key=lambda each: (not run.values[each].isnan().any(), each))
     return node
 
 
-def _blamed(run: Run, bad: int, when: str) -> Breakdown:
+def _blamed(run: ProbedPass, bad: int, when: str) -> Breakdown:
     nodes = run.survey.flow.nodes
     culprit = _culprit(run, bad)
     node = nodes[culprit]
@@ -118,7 +118,7 @@ def _blamed(run: Run, bad: int, when: str) -> Breakdown:
     return Breakdown(node.site, f"{when}, `{node.name}` is the first operation to give {value}.")
 
 
-def _in_gradients(run: Run, start: int, end: int) -> Breakdown | None:
+def _in_gradients(run: ProbedPass, start: int, end: int) -> Breakdown | None:
     flow, values = run.survey.flow, run.values
     between = [
         i for i in range(start, end) if flow.depends(end, i) and flow.depends(i, start) and values[i].requires_grad

@@ -5,19 +5,19 @@ import logging
 import pandas as pd
 
 from routelens import wording
-from routelens.analysis.agreement import agreement_by_image, summarise_answers
-from routelens.analysis.batching import labelled
-from routelens.analysis.entropy import entropy
-from routelens.analysis.passes import Counts, can_set_iterations
-from routelens.analysis.polarization import polarization
+from routelens.analyses.agreement import agreement_by_image, summarise_answers
+from routelens.analyses.batching import labelled
+from routelens.analyses.entropy import entropy
+from routelens.analyses.passes import Counts, can_set_iterations
+from routelens.analyses.polarization import polarization
+from routelens.capture import Recording
+from routelens.capture.hooks import is_foreign
 from routelens.cli.output import Output
 from routelens.cli.subject import Subject
 from routelens.models.parts import LinearReadout
 from routelens.plots.agreement import plot_agreement
 from routelens.plots.entropy import plot_entropy
 from routelens.plots.polarization import plot_polarization, polarization_summary
-from routelens.tracing import Recording
-from routelens.tracing.hooks import is_foreign
 
 log = logging.getLogger("routelens")
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from routelens.capture.discover.recorder import LIBRARIES
+from routelens.capture.wrappers import Adapted
 from routelens.cli.weights import load_weights
 from routelens.data.transforms import fitted
 from routelens.errors import InputError, first_line, unknown
-from routelens.tracing.tape import LIBRARIES
-from routelens.tracing.wrappers import Adapted
 
 log = logging.getLogger("routelens")
 

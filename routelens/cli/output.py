@@ -15,7 +15,7 @@ from routelens.files import sole_writer, write_text
 if TYPE_CHECKING:
     import pandas as pd
 
-    from routelens.analysis.parse_tree import ParseTree
+    from routelens.analyses.parse_tree import ParseTree
     from routelens.plots.style import AnyFigure
 
 

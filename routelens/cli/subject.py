@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from routelens.capture import Recording
 from routelens.cli.foreign import names_code, open_foreign
 from routelens.data.batches import Batches
 from routelens.data.catalogue import SOURCES
@@ -20,7 +21,6 @@ from routelens.devices import find_device
 from routelens.errors import InputError
 from routelens.models import Network, Task
 from routelens.models.checkpoint import load
-from routelens.tracing import Recording
 
 log = logging.getLogger("routelens")
 

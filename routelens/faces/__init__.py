@@ -1,1 +1,1 @@
-"""The face test: find landmarks, swap parts, and make the controls that keep the test fair."""
+"""The functions that swap parts and make the controls, under their public path."""

@@ -1,1 +1,1 @@
-"""Fast paths of the routing loop, on plain tensors. `routelens.routing.fused` decides when they are taken."""
+"""The two switches for speed that apply to a whole process. The kernels are in `routelens.routing.kernels`."""

@@ -13,11 +13,11 @@ from torch.nn.functional import normalize
 
 from routelens.errors import InputError
 from routelens.kernels import switch
-from routelens.kernels.norm import can_fold, folded, has_hooks
 from routelens.models.symmetry import PLANE, P4Conv, Plane, PlaneConv
 from routelens.routing import Routing, RoutingResult
 from routelens.routing.dispatch import run
 from routelens.routing.fused import RULES, takes
+from routelens.routing.kernels.norm import can_fold, folded, has_hooks
 from routelens.routing.maths import length
 from routelens.routing.router import option_names
 from routelens.routing.votes import NormalisedVotes, Votes

@@ -20,7 +20,7 @@ class Capsules(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class NetworkOutput:
     """All that one forward pass gives."""
 
     scores: Tensor  # [batch, classes]
@@ -75,7 +75,7 @@ class Network(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.run(images).scores
 
-    def run(self, images: Tensor, labels: Tensor | None = None) -> Outcome:
+    def run(self, images: Tensor, labels: Tensor | None = None) -> NetworkOutput:
         """With `labels`, a model that has a decoder also reports its reconstruction error."""
         outcome = self.run_from(self.stem(self.prepare(images)), 0)
         if self.decoder is not None and labels is not None:
@@ -83,7 +83,7 @@ class Network(nn.Module):
             outcome.reconstruction_error = self.decoder(class_poses, labels, self.prepare.pixels(images))
         return outcome
 
-    def run_from(self, state: Any, first_stage: int) -> Outcome:
+    def run_from(self, state: Any, first_stage: int) -> NetworkOutput:
         """Go on from `state`, the output of whatever precedes stage number `first_stage`."""
         routed = {}
         for name in self.stage_names[first_stage:]:
@@ -93,4 +93,4 @@ class Network(nn.Module):
                 routed.update({f"{name}.{part}": result for part, result in parts.items()})
             else:
                 state = routed[name] = stage(state.outputs, state.activations)
-        return Outcome(self.readout(state), routed)
+        return NetworkOutput(self.readout(state), routed)

@@ -27,7 +27,7 @@ from routelens.plots.style import (
 )
 
 if TYPE_CHECKING:
-    from routelens.analysis.parse_tree import Node, ParseTree
+    from routelens.analyses.parse_tree import Node, ParseTree
 
 # A tree is laid out in columns one unit wide, with y running down. These are distances below an AND node.
 BARS, PICTURE, SIDE, LEVEL = 0.88, 0.9, 0.86, 2.35

@@ -10,22 +10,22 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from routelens.analysis.agreement import Answers, summarise_answers
-from routelens.analysis.batching import labelled
-from routelens.analysis.entropy import Entropies
-from routelens.analysis.evaluation import Accuracy, check_labels, evaluate
-from routelens.analysis.interventions import Trial, summarise_trial
-from routelens.analysis.measures import Measures
-from routelens.analysis.parse_tree import ParseTree, parse_tree
-from routelens.analysis.passes import Counts, Pass, can_set_iterations, is_collapsed, passes
-from routelens.analysis.polarization import Histograms
-from routelens.analysis.replay import Replay
+from routelens.analyses.agreement import Answers, summarise_answers
+from routelens.analyses.batching import labelled
+from routelens.analyses.entropy import Entropies
+from routelens.analyses.evaluation import Accuracy, check_labels, evaluate
+from routelens.analyses.interventions import Trial, summarise_trial
+from routelens.analyses.measures import Measures
+from routelens.analyses.parse_tree import ParseTree, parse_tree
+from routelens.analyses.passes import Counts, Pass, can_set_iterations, is_collapsed, passes
+from routelens.analyses.polarization import Histograms
+from routelens.analyses.replay import Replay
+from routelens.capture import LayerTrace, Recording
+from routelens.capture.wrappers import require_module
 from routelens.checks import check
 from routelens.errors import InputError
 from routelens.iterations import checked_counts
 from routelens.models import Network
-from routelens.tracing import LayerTrace, Recording
-from routelens.tracing.wrappers import require_module
 
 USUAL_COUNTS = range(1, 11)
 CHECKED_IMAGES = 16
@@ -199,7 +199,7 @@ def _check(result: Survey, model: nn.Module, images: Tensor) -> None:
 
 
 def _faces(result: Survey, model: nn.Module, swapped: Path, seed: int, options: Mapping[str, Any]) -> pd.DataFrame:
-    from routelens.analysis.compositionality import score_faces, summarise  # late: most reports have no faces
+    from routelens.analyses.compositionality import score_faces, summarise  # late: most reports have no faces
 
     scored = score_faces(model, swapped, **options)
     result.tables["compositionality"] = summarise(scored, seed)
@@ -208,7 +208,7 @@ def _faces(result: Survey, model: nn.Module, swapped: Path, seed: int, options: 
 
 def _face_and_swap(output: str, swapped: Path, like: Tensor) -> dict[str, Tensor]:
     from routelens.data.images import decode_all
-    from routelens.faces.layout import FOLDERS, counterpart
+    from routelens.parts.layout import FOLDERS, counterpart
 
     kinds = ("intact", "swapped")
     files: list[Any] = [swapped / counterpart(output, kind) for kind in kinds]

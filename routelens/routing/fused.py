@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from routelens.errors import InputError
-from routelens.kernels import ops
-from routelens.kernels.form import Form, by_position
+from routelens.routing.kernels import ops
+from routelens.routing.kernels.form import Form, by_position
 from routelens.routing.loop import iterate
 from routelens.routing.plan import Routing
 from routelens.routing.result import RoutingResult

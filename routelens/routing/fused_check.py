@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from routelens.kernels.form import Form
-from routelens.kernels.ops import GIVEN, RESULTS
 from routelens.kernels.switch import untraced
-from routelens.kernels.trust import passes, require_close
 from routelens.routing.fused import by_loop
+from routelens.routing.kernels.form import Form
+from routelens.routing.kernels.ops import GIVEN, RESULTS
+from routelens.routing.kernels.trust import passes, require_close
 
 
 @untraced

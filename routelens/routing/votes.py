@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from routelens.kernels.low_rank import products_of
-from routelens.kernels.products import Products
+from routelens.routing.kernels.low_rank import products_of
+from routelens.routing.kernels.products import Products
 
 
 class Votes:

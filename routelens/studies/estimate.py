@@ -13,10 +13,10 @@ from routelens.data.dataset import Dataset
 from routelens.settings import Settings
 from routelens.studies.planning import Plan
 from routelens.studies.runs import Run, digest
+from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
 from routelens.training.setup import ARCHITECTURE_OPTIONS, Rows, new_model
 from routelens.training.step import Stepper
-from routelens.training.team import Team
 
 CPU_BATCH = 8  # a CPU's time is near enough in proportion to the batch; a GPU's is not
 COSTLY = ("arch", "size", "router", "iters", "links", "precision", *ARCHITECTURE_OPTIONS)
@@ -65,7 +65,7 @@ def _seconds_per_image(settings: Settings, shape: tuple[int, ...], device: torch
     noise = np.random.RandomState(0).randint(0, 256, (batch, *shape), np.uint8)
     training = Rows(Dataset(noise, np.arange(batch) % 2, tuple("0123456789")), np.arange(batch))
     batches = TrainingBatches(training.dataset, training.rows, batch, 0, device)
-    stepper = Stepper(new_model(settings, training).to(device), batches, Schedule(settings, 1), Team(device))
+    stepper = Stepper(new_model(settings, training).to(device), batches, Schedule(settings, 1), ProcessGroup(device))
     for step in range(2):  # the first warms up
         start = time.perf_counter()
         stepper.gradients(step).tolist()

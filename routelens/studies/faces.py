@@ -5,22 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
-from routelens.analysis.compositionality import score_faces, summarise
+from routelens.analyses.compositionality import score_faces, summarise
 from routelens.data.folders import list_folder
 from routelens.data.images import read_image, resize
 from routelens.data.sources import Data
-from routelens.faces.layout import MANIFEST, counterpart
-from routelens.faces.manifest import read_swapped
-from routelens.faces.provenance import face_label
 from routelens.files import replacing
 from routelens.models import Network
+from routelens.parts.layout import MANIFEST, counterpart
+from routelens.parts.manifest import read_swapped
+from routelens.parts.provenance import face_label
 from routelens.settings import Settings
 from routelens.training.setup import split_data
 
 
 def swap_held_out_faces(data: Data, settings: Settings, folder: Path) -> Path:
     """Returns the swapped set, which is made in `folder` unless it is there."""
-    from routelens.faces.folder import swap_faces  # late: the workers that score faces need no dlib
+    from routelens.parts.folder import swap_faces  # late: the workers that score faces need no dlib
 
     swapped, photos = folder / "swapped", folder / "held-out"
     if (swapped / MANIFEST).exists():

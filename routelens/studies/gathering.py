@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from routelens.csv_files import write_csv
-from routelens.faces.manifest import read_swapped
+from routelens.parts.manifest import read_swapped
 from routelens.results.folder import RUNS, draw, write_about
 from routelens.results.summary import ROW
 from routelens.studies.planning import Plan

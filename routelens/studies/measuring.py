@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from routelens.analysis.agreement import agreement
-from routelens.analysis.entropy import entropy
-from routelens.analysis.passes import passes
-from routelens.analysis.polarization import polarization
+from routelens.analyses.agreement import agreement
+from routelens.analyses.entropy import entropy
+from routelens.analyses.passes import passes
+from routelens.analyses.polarization import polarization
 from routelens.data.batches import Batches
 from routelens.data.dataset import at_most
 from routelens.errors import InputError

@@ -18,7 +18,7 @@ from routelens.training.setup import completed, routing_of
 
 PACKAGE = Path(routelens.__file__).parent
 TRAINING_CODE = ("data", "kernels", "models", "routing", "training")
-MEASURING_CODE = ("analysis", "faces", "metrics", "studies")
+MEASURING_CODE = ("analyses", "parts", "metrics", "studies")
 
 
 def digest(value: Any) -> str:

@@ -6,8 +6,8 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from routelens.analysis.agreement import answers
-from routelens.analysis.passes import passes
+from routelens.analyses.agreement import answers
+from routelens.analyses.passes import passes
 from routelens.data.batches import Batches
 from routelens.errors import InputError
 from routelens.metrics.activity import Moments, dead

@@ -25,10 +25,10 @@ SAVE_EVERY = 30.0  # seconds
 class Loop:
     def __init__(self, stepper: Stepper, scored: Rows, files: RunFiles) -> None:
         self.stepper, self.scored, self.files = stepper, scored, files
-        self.model, self.schedule, self.team = stepper.model, stepper.schedule, stepper.team
+        self.model, self.schedule, self.processes = stepper.model, stepper.schedule, stepper.processes
         self.settings = stepper.settings
         self.step = 0
-        self.totals = torch.zeros(3, device=self.team.device)  # of the statistics of the steps since the last row
+        self.totals = torch.zeros(3, device=self.processes.device)  # of the statistics of the steps since the last row
         self.history: list[dict[str, float]] = self.model.info.setdefault("history", [])
         self.saved_at = -math.inf
 
@@ -40,7 +40,7 @@ class Loop:
         else:
             self._record_and_save(recording=self.settings.record_agreement)
         every = self.settings.record_every or self.schedule.steps_per_epoch
-        shown: Callable[..., Any] = track if self.team.leads else lambda steps, _: steps
+        shown: Callable[..., Any] = track if self.processes.leads else lambda steps, _: steps
         while self.step < self.schedule.steps:
             end = min((self.step // every + 1) * every, self.schedule.steps)
             for step in shown(range(self.step, end), f"steps {self.step + 1}-{end} of {self.schedule.steps}"):
@@ -54,13 +54,13 @@ class Loop:
     def _record_and_save(self, recording: bool) -> None:
         tensors = [self.totals, *self.model.state_dict().values()]
         sound = bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
-        if sound and recording and self.team.leads:
+        if sound and recording and self.processes.leads:
             sound = self._record()
-        if not self.team.from_leader(sound):
+        if not self.processes.from_leader(sound):
             self._stop_at_nan()
         if recording:
             self.totals.zero_()
-        if self.team.leads and (recording or time.monotonic() - self.saved_at > SAVE_EVERY):
+        if self.processes.leads and (recording or time.monotonic() - self.saved_at > SAVE_EVERY):
             state = {
                 "step": self.step,
                 "totals": self.totals,
@@ -113,7 +113,7 @@ class Loop:
         noticed = self.step
         if noticed == 0:
             raise JobError("the model's weights or outputs are not finite before the first step")
-        self._restore(self.team.from_leader(self.files.read_progress() if self.team.leads else None))
+        self._restore(self.processes.from_leader(self.files.read_progress() if self.processes.leads else None))
         kept = self.step
         for step in range(kept, noticed + 1):
             if step == noticed or not self.stepper.gradients(step).isfinite().all():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, relu
 
-from routelens.models.network import Outcome
+from routelens.models.network import NetworkOutput
 from routelens.settings import Settings
 
 
@@ -23,13 +23,13 @@ def task_loss(name: str, scores: Tensor, labels: Tensor, scores_are_lengths: boo
     return margin(scores if on_lengths else scores.softmax(-1), labels, faulty=name == "p1-cnn-margin")
 
 
-def entropy_loss(outcome: Outcome) -> Tensor:
+def entropy_loss(outcome: NetworkOutput) -> Tensor:
     """P1's H: each layer's normalised entropy, summed over layers and averaged over the batch."""
     return torch.stack([result.entropy.mean() for result in outcome.routed.values()]).sum()
 
 
 def total_loss(
-    settings: Settings, outcome: Outcome, labels: Tensor, scores_are_lengths: bool, entropy_weight: Tensor
+    settings: Settings, outcome: NetworkOutput, labels: Tensor, scores_are_lengths: bool, entropy_weight: Tensor
 ) -> Tensor:
     scores = outcome.scores.to(torch.promote_types(outcome.scores.dtype, torch.float32))
     loss = task_loss(settings.loss, scores, labels, scores_are_lengths)

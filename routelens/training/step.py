@@ -11,16 +11,16 @@ from routelens.data.transforms import Augmentation
 from routelens.models import Network
 from routelens.routing import RoutingResult
 from routelens.training.losses import total_loss
+from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
 from routelens.training.setup import routing_of
-from routelens.training.team import Team
 
 COMPILE_FROM = 5000  # steps; a shorter run would not earn back a compilation of a minute or two
 
 
 class Stepper:
-    def __init__(self, model: Network, batches: TrainingBatches, schedule: Schedule, team: Team) -> None:
-        self.model, self.batches, self.schedule, self.team = model, batches, schedule, team
+    def __init__(self, model: Network, batches: TrainingBatches, schedule: Schedule, processes: ProcessGroup) -> None:
+        self.model, self.batches, self.schedule, self.processes = model, batches, schedule, processes
         self.settings = settings = schedule.settings
         self.augment = Augmentation(settings.flip, settings.shift, settings.rotate, settings.jitter)
         self.clip = routing_of(settings).router_class.gradient_clip if settings.clip is None else settings.clip
@@ -29,7 +29,7 @@ class Stepper:
         kind = partial(torch.optim.SGD, momentum=settings.momentum) if settings.optimizer == "sgd" else torch.optim.Adam
         self.optimizer = kind(self.parameters, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
 
-        on_gpu = team.device.type == "cuda"
+        on_gpu = processes.device.type == "cuda"
         fast_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and fast_bfloat16)
         self.forward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = self._loss_and_accuracy
@@ -40,11 +40,11 @@ class Stepper:
     def gradients(self, step: int) -> Tensor:
         """Set the gradients of `step`'s batch. Returns its loss, its accuracy and the gradient's norm."""
         self.optimizer.zero_grad()
-        loss, accuracy = self.forward(*self._inputs(step, self.team.share(self.settings.batch_size)))
+        loss, accuracy = self.forward(*self._inputs(step, self.processes.share(self.settings.batch_size)))
         loss.backward()
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         statistics = torch.stack([loss.detach(), accuracy])
-        self.team.average([statistics, *gradients])
+        self.processes.average([statistics, *gradients])
         norm = nn.utils.get_total_norm(gradients)
         if self.clip:
             # A norm that is not finite would spread NaN to every layer, and hide where it began.
@@ -80,7 +80,7 @@ class Stepper:
 
     def _inputs(self, step: int, share: slice) -> tuple[Tensor, Tensor, Tensor]:
         # Random links are drawn from torch's own generator. Seeding it here leaves no state to save.
-        torch.manual_seed(hash((self.settings.seed, step, self.team.rank)))
+        torch.manual_seed(hash((self.settings.seed, step, self.processes.rank)))
         images, labels, draws = self.batches.at(step, share)
         weight = torch.full((), self.schedule.entropy_weight(step), device=images.device)
         return self.augment(images, draws, self.model.task.size, self.model.task.fit), labels, weight

@@ -19,10 +19,10 @@ from routelens.presets import requested
 from routelens.training import setup
 from routelens.training.history import has_collapsed
 from routelens.training.loop import Loop
+from routelens.training.process_group import ProcessGroup, joined
 from routelens.training.run_files import RunFiles
 from routelens.training.schedules import Schedule
 from routelens.training.step import Stepper
-from routelens.training.team import Team, joined
 
 log = logging.getLogger("routelens")
 LARGE_DATA = 4e9  # bytes of images, beside which memory is scarcer than time
@@ -44,29 +44,29 @@ def train(
     """
     asked = requested(preset, Path(config) if config else None, settings)
     files = RunFiles(Path(out), overwrite)
-    with joined(device) as team, files.claimed() if team.leads else nullcontext():
-        return _train(asked, data_dir, files, team)
+    with joined(device) as processes, files.claimed() if processes.leads else nullcontext():
+        return _train(asked, data_dir, files, processes)
 
 
-def _train(asked: dict[str, Any], data_dir: str | Path | None, files: RunFiles, team: Team) -> Network:
+def _train(asked: dict[str, Any], data_dir: str | Path | None, files: RunFiles, processes: ProcessGroup) -> Network:
     settings, data = setup.complete(asked, data_dir)
     training, scored = setup.split_data(settings, data)
     if training.dataset.images.nbytes > LARGE_DATA:
         keep_freed_memory(False)
-    settings = setup.fit_batch(settings, len(training.rows), team.size)
-    model = setup.new_model(settings, training).to(team.device)
+    settings = setup.fit_batch(settings, len(training.rows), processes.size)
+    model = setup.new_model(settings, training).to(processes.device)
     model.task.check(scored.dataset.images.shape)
     model.info |= {
         "settings": asdict(settings),
         "data_path": str(data.path),
         "data_digest": training.dataset.digest,
-        "versions": _versions(team.device),
+        "versions": _versions(processes.device),
     }
-    resume_from = team.from_leader(files.unfinished(model) if team.leads else None)
+    resume_from = processes.from_leader(files.unfinished(model) if processes.leads else None)
 
-    batches = TrainingBatches(training.dataset, training.rows, settings.batch_size, settings.seed, team.device)
+    batches = TrainingBatches(training.dataset, training.rows, settings.batch_size, settings.seed, processes.device)
     schedule = Schedule(settings, batches.steps_per_epoch)
-    if team.leads:
+    if processes.leads:
         for warning in setup.idle_settings(settings, model):
             log.warning(warning)
         log.info(
@@ -74,11 +74,11 @@ def _train(asked: dict[str, Any], data_dir: str | Path | None, files: RunFiles, 
             settings.arch,
             f"{len(training.rows):,}",
             f"{schedule.steps:,}",
-            team.device,
+            processes.device,
         )
-    Loop(Stepper(model, batches, schedule, team), scored, files).run(resume_from)
+    Loop(Stepper(model, batches, schedule, processes), scored, files).run(resume_from)
 
-    if team.leads:
+    if processes.leads:
         accuracy = model.info["history"][-1]["accuracy"]
         model.info["collapsed"] = has_collapsed(accuracy, scored.dataset.labels[scored.rows])
         files.finish(model)

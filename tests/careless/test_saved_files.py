@@ -12,8 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import refusal, run_cli, untrained
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from PIL import Image
 
 import routelens

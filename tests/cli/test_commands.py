@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import refusal, run_cli
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from routelens import InputError
 from routelens.csv_files import write_csv

@@ -6,8 +6,7 @@ import tarfile
 import numpy as np
 import pytest
 from helpers import shared
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from routelens import InputError, load_data
 from routelens.data.norb import read_matrix

@@ -9,7 +9,7 @@ from scipy import stats
 from torch import nn
 
 import routelens
-from routelens.analysis.passes import passes
+from routelens.analyses.passes import passes
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import routelens
-from routelens.tracing.operations import Node, softmax_axis
+from routelens.capture.discover.operations import Node, softmax_axis
 
 FAULTY = [
     styles.Shared,

@@ -8,8 +8,8 @@ from torch import nn
 
 import routelens
 from routelens import wording
-from routelens.analysis.interventions import KINDS, hardened, intervene, intervene_by_image
-from routelens.analysis.replay import Replay
+from routelens.analyses.interventions import KINDS, hardened, intervene, intervene_by_image
+from routelens.analyses.replay import Replay
 from routelens.cli.images import set_reference_aside
 from routelens.cli.subject import open_subject
 from routelens.metrics.paired import paired_interval
@@ -194,7 +194,7 @@ def test_reusing_earlier_layers_changes_nothing(arch, layer):
     replay = Replay(model, images)
     reused = replay.edited(tripled, [layer]).scores
     assert len(stem_runs) == 1
-    with routelens.tracing.editing(model, tripled):
+    with routelens.capture.editing(model, tripled):
         torch.testing.assert_close(reused, model(images), rtol=1e-3, atol=1e-3)
     assert not torch.allclose(reused, replay.plain.scores, rtol=1e-2, atol=1e-2)
 

@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 
-from routelens.kernels import ops, switch, trust
+from routelens.kernels import switch
+from routelens.routing.kernels import ops, trust
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported
@@ -26,7 +27,7 @@ def device(request, monkeypatch):
     """Each backend in turn. Without a GPU, Triton's interpreter takes CPU tensors."""
     if request.param == "llvm":
         return torch.device("cpu")
-    gpu = pytest.importorskip("routelens.kernels.gpu", reason="needs Triton")
+    gpu = pytest.importorskip("routelens.routing.kernels.gpu", reason="needs Triton")
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
     monkeypatch.setattr(ops, "backend", lambda device: gpu)

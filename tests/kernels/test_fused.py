@@ -6,9 +6,9 @@ from torch.testing import assert_close
 
 import routelens
 from routelens.kernels import switch
-from routelens.kernels.form import Form
 from routelens.routing.fused import FusedResult
 from routelens.routing.fused_check import compare
+from routelens.routing.kernels.form import Form
 
 TOLERANCE = 1e-5
 FORMS = [

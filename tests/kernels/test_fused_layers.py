@@ -11,9 +11,10 @@ import torch
 from torch.testing import assert_close
 
 import routelens
-from routelens.kernels import cpu, ops, switch, trust
+from routelens.kernels import switch
 from routelens.models.symmetry import P4, PLANE
 from routelens.routing.fused import FusedResult
+from routelens.routing.kernels import cpu, ops, trust
 
 HERE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import routelens
-from routelens.kernels import jit, low_rank, tiles
-from routelens.kernels.form import Form
+from routelens.routing.kernels import jit, low_rank, tiles
+from routelens.routing.kernels.form import Form
 from routelens.routing.maths import softmax
 from routelens.routing.votes import Votes
 

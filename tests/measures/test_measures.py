@@ -7,10 +7,10 @@ from helpers import refusal, run_cli, untrained
 from torch import nn
 
 import routelens
-from routelens.analysis.measures import Measures, mean_tree, measures
-from routelens.analysis.passes import Pass
+from routelens.analyses.measures import Measures, mean_tree, measures
+from routelens.analyses.passes import Pass
+from routelens.capture import LayerTrace
 from routelens.metrics.steady_state import steady_state_residual
-from routelens.tracing import LayerTrace
 
 
 def measured(*links, activations=None, **thresholds):

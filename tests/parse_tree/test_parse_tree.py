@@ -10,7 +10,7 @@ from torch import nn
 
 import routelens
 from routelens import wording
-from routelens.analysis.parse_tree import parse_tree
+from routelens.analyses.parse_tree import parse_tree
 from routelens.routing import ROUTERS
 
 
@@ -62,7 +62,7 @@ def test_support_is_what_the_score_loses_without_the_link(checkpoint):
         links[0, child["input"], label] *= 0.999 if step == 2 else 1
         return links
 
-    with routelens.tracing.editing(model, weakened):
+    with routelens.capture.editing(model, weakened):
         loss = tree.score - model(image[None])[0, label].item()
     assert child["support"] == pytest.approx(1000 * loss, rel=0.01)
 

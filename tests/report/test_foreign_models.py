@@ -10,9 +10,9 @@ from torch import nn
 
 import routelens
 from routelens import wording
-from routelens.analysis.interventions import intervene
-from routelens.analysis.measures import measures
-from routelens.analysis.parse_tree import parse_tree
+from routelens.analyses.interventions import intervene
+from routelens.analyses.measures import measures
+from routelens.analyses.parse_tree import parse_tree
 from routelens.report.build import build_report
 
 

@@ -10,15 +10,15 @@ from helpers import refusal, run_cli, untrained
 from PIL import Image
 
 import routelens
-from routelens.analysis.compositionality import compositionality
-from routelens.analysis.interventions import intervene
-from routelens.analysis.measures import measures
-from routelens.analysis.passes import record
+from routelens.analyses.compositionality import compositionality
+from routelens.analyses.interventions import intervene
+from routelens.analyses.measures import measures
+from routelens.analyses.passes import record
 from routelens.cli.commands import demo
 from routelens.csv_files import write_csv
-from routelens.faces.layout import FOLDERS, output_path
-from routelens.faces.manifest import manifest_table
-from routelens.faces.photo import Outcome
+from routelens.parts.layout import FOLDERS, output_path
+from routelens.parts.manifest import manifest_table
+from routelens.parts.photo import Outcome
 from routelens.report.build import build_report
 from routelens.report.survey import survey
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from helpers import run_cli, shared
 
-from routelens.faces.landmark_model import DEBIAN_COPY
+from routelens.parts.landmark_model import DEBIAN_COPY
 
 
 @pytest.mark.skipif(not DEBIAN_COPY.exists(), reason="needs dlib's landmark model")

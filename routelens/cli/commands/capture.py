@@ -21,7 +21,7 @@ def command(out: Path, as_json: bool, iters: list[int] | None, **inputs: Any) ->
 
     import pandas as pd
 
-    from routelens.analysis.passes import record
+    from routelens.analyses.passes import record
     from routelens.cli.subject import open_subject
 
     inputs["limit"] = inputs["limit"] or USUAL_LIMIT

@@ -57,7 +57,7 @@ def command(
     """How far the face score falls when parts are swapped, against controls."""
     import pandas as pd
 
-    from routelens.analysis.compositionality import score_faces, summarise, summarise_by_pair
+    from routelens.analyses.compositionality import score_faces, summarise, summarise_by_pair
     from routelens.devices import find_device
     from routelens.plots.compositionality import plot_compositionality
 

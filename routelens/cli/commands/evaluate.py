@@ -28,7 +28,7 @@ def command(
     **inputs: Any,
 ) -> None:
     """Measure accuracy, as trained or under other routing, rotation or shift."""
-    from routelens.analysis.evaluation import evaluate
+    from routelens.analyses.evaluation import evaluate
     from routelens.cli.subject import open_subject
     from routelens.models import capsule_layers, rerouted
 

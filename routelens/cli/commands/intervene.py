@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Does routing matter? Replace the links, and measure what changes."""
     from routelens import wording
-    from routelens.analysis.interventions import NEED_REFERENCE, intervene_by_image, summarise_trial
+    from routelens.analyses.interventions import NEED_REFERENCE, intervene_by_image, summarise_trial
     from routelens.cli.images import set_reference_aside
     from routelens.cli.subject import open_subject
     from routelens.plots.interventions import plot_interventions

@@ -20,8 +20,8 @@ THRESHOLD = click.FloatRange(0)
 def command(out: Path, as_json: bool, iters: list[int] | None, per_link: bool, **inputs: Any) -> None:
     """T and D scores, dead capsules, routing dynamics and the steady state."""
     from routelens import wording
-    from routelens.analysis.measures import Measures
-    from routelens.analysis.passes import passes
+    from routelens.analyses.measures import Measures
+    from routelens.analyses.passes import passes
     from routelens.cli.subject import open_subject
     from routelens.plots.measures import plot_measures
 

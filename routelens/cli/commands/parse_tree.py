@@ -10,7 +10,7 @@ from routelens.cli.output import Output
 from routelens.errors import InputError
 
 if TYPE_CHECKING:
-    from routelens.analysis.parse_tree import ParseTree
+    from routelens.analyses.parse_tree import ParseTree
 
 MEAN_TREE_IMAGES = 256
 MOST_IMAGES = 4
@@ -37,8 +37,8 @@ def command(
     import pandas as pd
 
     from routelens import wording
-    from routelens.analysis.measures import mean_tree
-    from routelens.analysis.parse_tree import parse_tree
+    from routelens.analyses.measures import mean_tree
+    from routelens.analyses.parse_tree import parse_tree
     from routelens.cli.images import chosen_images
     from routelens.cli.subject import open_subject
     from routelens.plots.parse_tree import plot_parse_trees

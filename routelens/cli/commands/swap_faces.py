@@ -61,10 +61,10 @@ def command(
 
     dlib's landmark model was trained on iBUG 300-W, whose terms rule out commercial use.
     """
-    from routelens.faces.folder import swap_faces
-    from routelens.faces.layout import CONTACT_SHEET, FOLDERS, MANIFEST
-    from routelens.faces.parts import Pairing, parse_pairs
-    from routelens.faces.photo import Recipe
+    from routelens.parts.face_parts import Pairing, parse_pairs
+    from routelens.parts.folder import swap_faces
+    from routelens.parts.layout import CONTACT_SHEET, FOLDERS, MANIFEST
+    from routelens.parts.photo import Recipe
 
     pairing = Pairing(tuple(parts.replace(",", " ").split()), pair_count, parse_pairs(pairs))
     recipe = Recipe(pairing, seed, blend, not no_controls, image_format)

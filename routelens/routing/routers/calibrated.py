@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from routelens.errors import InputError
-from routelens.kernels.temperature import at_entropy
+from routelens.routing.kernels.temperature import at_entropy
 from routelens.routing.maths import TINY, squash
 from routelens.routing.router import Children, Parents, Router, register_router
 
@@ -17,7 +17,7 @@ from routelens.routing.router import Children, Parents, Router, register_router
 COLDEST = 0.01
 
 
-class Memory(NamedTuple):
+class CalibratedState(NamedTuple):
     first_sums: Tensor  # [..., outputs, dim], under uniform links
     sums: Tensor
     links: Tensor
@@ -42,11 +42,11 @@ class Calibrated(Router):
 
     def combine(self, children: Children, links: Tensor, previous: Parents | None) -> Parents:
         sums = children.votes.weighted_sum(links)
-        before: Any = Memory(sums, sums, links, None) if previous is None else previous.memory
+        before: Any = CalibratedState(sums, sums, links, None) if previous is None else previous.memory
         settled = None
         if self.tolerance and previous is not None:
             settled = (links - before.links).abs().amax((-2, -1), keepdim=True) < self.tolerance
-        memory: Any = Memory(before.first_sums, sums, links, settled)
+        memory: Any = CalibratedState(before.first_sums, sums, links, settled)
         return Parents(squash(sums), memory=memory)
 
     def score(self, children: Children, parents: Parents, logits: Tensor) -> Tensor:

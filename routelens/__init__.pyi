@@ -1,0 +1,57 @@
+# The public names. Type checkers and editors read this file, and `__init__.py` loads each name from it on first use.
+from .analyses.agreement import agreement as agreement, agreement_by_image as agreement_by_image
+from .analyses.compositionality import compositionality as compositionality
+from .analyses.entropy import entropy as entropy
+from .analyses.evaluation import evaluate as evaluate
+from .analyses.interventions import intervene as intervene, intervene_by_image as intervene_by_image
+from .analyses.measures import mean_tree as mean_tree, measures as measures
+from .analyses.parse_tree import parse_tree as parse_tree
+from .analyses.passes import record as record
+from .analyses.polarization import polarization as polarization
+from .capture import (
+    adapt as adapt,
+    capture as capture,
+    editing as editing,
+    load_trace as load_trace,
+    mark as mark,
+    save_trace as save_trace,
+)
+from .checks import Finding as Finding, check as check
+from .data.batches import Batches as Batches
+from .data.sources import load_data as load_data
+from .errors import InputError as InputError, JobError as JobError
+from .metrics.steady_state import steady_state_residual as steady_state_residual
+from .models import (
+    ConvCapsules as ConvCapsules,
+    DenseCapsules as DenseCapsules,
+    Task as Task,
+    build as build,
+    rerouted as rerouted,
+)
+from .models.checkpoint import load as load, save as save
+from .parts.folder import swap_faces as swap_faces
+from .parts.swap import swap_parts as swap_parts
+from .plots.agreement import plot_agreement as plot_agreement, plot_agreement_history as plot_agreement_history
+from .plots.compositionality import plot_compositionality as plot_compositionality
+from .plots.entropy import plot_entropy as plot_entropy
+from .plots.interventions import plot_interventions as plot_interventions
+from .plots.measures import plot_measures as plot_measures
+from .plots.parse_tree import plot_mean_tree as plot_mean_tree, plot_parse_trees as plot_parse_trees
+from .plots.polarization import plot_polarization as plot_polarization
+from .plots.study import plot_study as plot_study
+from .plots.style import figure_style as figure_style, save_figure as save_figure
+from .report.build import build_report as build_report
+from .results.folder import load_results as load_results
+from .routing import (
+    Children as Children,
+    Parents as Parents,
+    Router as Router,
+    Routing as Routing,
+    RoutingResult as RoutingResult,
+    register_router as register_router,
+    route as route,
+)
+from .routing.maths import squash as squash
+from .training.train import train as train
+
+__version__: str

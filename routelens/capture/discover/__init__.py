@@ -1,0 +1,1 @@
+"""Finds the links in a model that was not written for routelens, from how its data flows."""

@@ -1,0 +1,246 @@
+"""Finds the weighted sum that a tensor of links goes into. The axis that it sums over is the inputs'."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from routelens.capture.discover import operations as ops
+from routelens.capture.discover.graph import OpGraph, Span, span_of
+from routelens.capture.discover.operations import Letters
+
+
+class Unreadable(Exception):
+    """Links were found, but not which axis is which."""
+
+
+class Product(NamedTuple):
+    """A multiplication of the links by something that depends on the image."""
+
+    node: int
+    position: int  # of the links among its operands
+    partner: int
+    numbers: Tensor  # for each element of that operand, which link it is
+
+
+class Path(NamedTuple):
+    """How the links reached a node."""
+
+    numbers: Tensor  # for each element of the node, which link it is
+    products: tuple[Product, ...] = ()
+    nodes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An axis of the weighted sum's terms. Axes that the model merged are taken apart again."""
+
+    letter: Hashable
+    inner: int  # its stride within that letter's axis
+    size: int
+    link_stride: int
+    sum_stride: int = 0  # 0 if it is summed over
+    is_batch: bool = False
+    normalised: bool = False
+
+    @property
+    def in_links(self) -> Span:
+        return Span(self.size, self.link_stride)
+
+    @property
+    def in_sum(self) -> Span:
+        return Span(self.size, self.sum_stride)
+
+
+@dataclass
+class WeightedSum:
+    node: int
+    product: int  # where links meet votes; the same node if one call multiplies and sums
+    weights: int  # the links, as they go into that product
+    votes: int
+    activations: list[int]  # whatever else, of the image, multiplies the links
+    between: tuple[int, ...]  # the nodes from the product to the sum
+    entry: tuple[int, int]  # the first product on the way, and the axis there that was normalised (-1 if none)
+    shifted: bool  # a learned term was added to the links
+    votes_differ: bool  # each output has votes of its own, unlike the values of attention
+    offset: int
+    factors: list[Factor]
+
+
+def find_sum(flow: OpGraph, links: int, normalised: Span) -> WeightedSum | None:
+    """Of several sums, such as EM's masses, means and variances, the first of those with most terms."""
+    best = max(_candidates(flow, links), key=lambda candidate: candidate[0], default=None)
+    if best is None:
+        return None
+    _, node, position, numbers, path = best
+    votes = max(path.products, key=lambda product: (_terms(flow, product.node), flow.size(product.partner)))
+    factors = _factors(flow, node, position, numbers, normalised)
+    if 2 * prod(factor.size for factor in factors if factor.link_stride) <= flow.size(links):
+        raise Unreadable("its values are used a slice at a time")
+    first, operands = path.products[0], flow.subscripts(votes.node)[0]
+    strides = [int(_along(first.numbers, axis)[:2].diff().sum()) for axis in range(first.numbers.ndim)]
+    others = {
+        letter
+        for which, operand in enumerate(flow.nodes[votes.node].operands)
+        for letter, size in zip(operands[which], flow.nodes[operand].shape, strict=True)
+        if which != votes.position and size > 1
+    }
+    own = zip(operands[votes.position], votes.numbers.shape, strict=True)
+    return WeightedSum(
+        node=node,
+        product=votes.node,
+        weights=flow.nodes[votes.node].operands[votes.position],
+        votes=votes.partner,
+        activations=[product.partner for product in path.products if product is not votes],
+        between=tuple(each for each in path.nodes if each >= votes.node),
+        entry=(first.node, strides.index(normalised.stride) if normalised.stride in strides else -1),
+        shifted=any(_adds_parameter(flow, each) for each in path.nodes if each < votes.node),
+        votes_differ=all(letter in others for letter, size in own if size > 1),
+        offset=int(numbers[(0,) * numbers.ndim]),
+        factors=factors,
+    )
+
+
+def _candidates(flow: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], int, int, Tensor, Path]]:
+    """Number the links, and move the numbers as the model moved the links."""
+    paths = {links: Path(torch.arange(flow.size(links), dtype=torch.int32).view(flow.nodes[links].shape))}
+    for index in range(links + 1, len(flow.nodes)):
+        node = flow.nodes[index]
+        position = next((which for which, operand in enumerate(node.operands) if operand in paths), None)
+        if position is None or not flow.size(index):
+            continue
+        numbers, products, nodes = paths[node.operands[position]]
+        nodes = (*nodes, index)
+        if node.name in ops.MOVES:
+            if (moved := _moved(flow, index, paths)) is not None:
+                paths[index] = Path(moved, products, nodes)
+            continue
+        contracted = bool(products) and flow.nodes[products[-1].node].name in ops.CONTRACTIONS
+        if node.name in ops.PRODUCTS | ops.CONTRACTIONS and not contracted:
+            partners = [each for each in node.operands if flow.is_data(each) and not flow.depends(each, links)]
+            if partners:
+                products = (*products, Product(index, position, max(partners, key=flow.size), numbers))
+        multiplied_here = bool(products) and products[-1].node == index
+        if node.name in (ops.SCALINGS if products else ops.ELEMENTWISE) and not contracted:
+            paths[index] = Path(numbers.expand(node.shape), products, nodes)
+        elif (node.name in ops.SUMS and products) or (node.name in ops.CONTRACTIONS and multiplied_here):
+            operands, result = flow.subscripts(index)
+            summed = [axis for axis, letter in enumerate(operands[position]) if letter not in result]
+            several = any(len(_along(numbers, axis).unique()) > 1 for axis in summed)
+            if several or _terms(flow, index) == flow.size(index):  # the second: a layer with a single input
+                yield (several, _terms(flow, index)), index, position, numbers, Path(numbers, products, nodes)
+            if multiplied_here and all(numbers.shape[axis] == 1 for axis in summed):
+                paths[index] = Path(_arranged(numbers, operands[position], result).expand(node.shape), products, nodes)
+
+
+def _moved(flow: OpGraph, index: int, paths: dict[int, Path]) -> Tensor | None:
+    node = flow.nodes[index]
+    if any(operand not in paths for operand in node.operands):
+        return None
+    numbers = paths[node.operands[0]].numbers
+    if node.name in ops.RESHAPES:
+        return numbers.reshape(node.shape)
+    if node.name == "expand_as":
+        return numbers.expand(node.shape)
+    return node.rerun(lambda operand: paths[operand].numbers.detach())  # a new object, which transpose_ may change
+
+
+def _adds_parameter(flow: OpGraph, index: int) -> bool:
+    return flow.nodes[index].name in ("add", "radd") and any(map(flow.is_learned, flow.nodes[index].operands))
+
+
+def _along(numbers: Tensor, axis: int) -> Tensor:
+    return numbers[tuple(slice(None) if each == axis else 0 for each in range(numbers.ndim))]
+
+
+def _arranged(tensor: Tensor, letters: Letters, wanted: Letters) -> Tensor:
+    order = sorted(range(tensor.ndim), key=lambda axis: wanted.index(letters[axis]) if letters[axis] in wanted else -1)
+    return tensor.permute(order).reshape([tensor.shape[letters.index(x)] if x in letters else 1 for x in wanted])
+
+
+def _sizes(flow: OpGraph, index: int, first: int = 0) -> dict[Hashable, int]:
+    """The size of each letter of an operation, beginning with those of operand `first`."""
+    node, (operands, _) = flow.nodes[index], flow.subscripts(index)
+    sizes: dict[Hashable, int] = {}
+    for which in (first, *range(len(operands))):
+        for letter, size in zip(operands[which], flow.nodes[node.operands[which]].shape, strict=True):
+            sizes[letter] = max(size, sizes.get(letter, 1))
+    return sizes
+
+
+def _terms(flow: OpGraph, index: int) -> int:
+    return prod(_sizes(flow, index).values())
+
+
+def locate(flow: OpGraph, index: int, spans: dict[int, Span]) -> tuple[Hashable, int] | None:
+    """The letter and inner stride that a followed axis has in an operation."""
+    operands = enumerate(flow.nodes[index].operands)
+    found = (flow.lettered(index, which, spans[operand]) for which, operand in operands if operand in spans)
+    return next(filter(None, found), None)
+
+
+def _factors(flow: OpGraph, index: int, position: int, numbers: Tensor, normalised: Span) -> list[Factor]:
+    operands, result = flow.subscripts(index)
+    batch = locate(flow, index, flow.batch)
+    low, high = normalised.stride, normalised.stride * normalised.size
+    for axis in range(numbers.ndim):
+        numbers = numbers if numbers.stride(axis) else numbers.narrow(axis, 0, 1)
+    factors, varying = [], []
+    for letter, size in _sizes(flow, index, position).items():
+        line = (
+            _along(numbers, operands[position].index(letter)) if letter in operands[position] else numbers.new_zeros(1)
+        )
+        varies = len(line) > 1
+        runs = _runs(letter, line) if varies else [Factor(letter, 1, size, 0)]
+        if batch is not None and batch[0] == letter:
+            for cut in (batch[1], batch[1] * flow.batch_size):
+                runs = [part for run in runs for part in _cut(run, cut, run.inner)]
+        for cut in (low, high):
+            runs = [part for run in runs for part in _cut(run, cut, run.link_stride)]
+        stride = span_of(flow.nodes[index].shape, result.index(letter)).stride if letter in result else 0
+        factors += [
+            replace(
+                run,
+                sum_stride=stride * run.inner,
+                is_batch=(letter, run.inner) == batch and run.size == flow.batch_size,
+                normalised=low <= run.link_stride < high,
+            )
+            for run in runs
+            if run.size > 1
+        ]
+        varying += runs if varies else []
+    expected = numbers[(0,) * numbers.ndim]
+    for run in varying:
+        expected = expected.unsqueeze(-1) + torch.arange(run.size, dtype=torch.int32) * run.link_stride
+    if not torch.equal(expected.reshape(numbers.shape), numbers):
+        raise Unreadable("its values are rearranged irregularly before they are used")
+    return factors
+
+
+def _runs(letter: Hashable, numbers: Tensor) -> list[Factor]:
+    """Split one axis into the nested arithmetic runs of its link numbers, outermost first."""
+    runs, inner = [], 1
+    while len(numbers) > 1:
+        steps = numbers.diff()
+        breaks = (steps != steps[0]).nonzero()
+        size = int(breaks[0]) + 1 if len(breaks) else len(numbers)
+        if len(numbers) % size or steps[0] < 0:
+            raise Unreadable("its values are rearranged irregularly before they are used")
+        runs.append(Factor(letter, inner, size, int(steps[0])))
+        numbers, inner = numbers[::size], inner * size
+    return runs[::-1]
+
+
+def _cut(run: Factor, at: int, stride: int) -> list[Factor]:
+    """Split a run where its `stride`, in one tensor or another, reaches `at`."""
+    if not stride < at < stride * run.size:
+        return [run]
+    size = at // stride
+    if at % stride or run.size % size:
+        raise Unreadable("a reshape mixes its axes before it is used")
+    return [Factor(run.letter, run.inner * size, run.size // size, run.link_stride * size), replace(run, size=size)]

@@ -1,0 +1,54 @@
+"""manifest.csv: what became of every image."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from routelens.csv_files import read_csv
+from routelens.data.identity import person_in
+from routelens.errors import InputError
+from routelens.parts.layout import MANIFEST
+
+if TYPE_CHECKING:  # scoring must work without dlib
+    from routelens.parts.photo import PhotoResult
+
+FACE_COLUMNS = ["face_x", "face_y", "face_width", "face_height"]
+SCORING_COLUMNS = ["output", "status", "pairs", "person", "donor", "sha256"]
+
+
+def manifest_table(outcomes: list[PhotoResult]) -> pd.DataFrame:
+    rows = [
+        {
+            "source": outcome.source,
+            "output": outcome.files.get("swapped", ""),
+            "status": "skipped" if outcome.reason else "swapped",
+            "reason": outcome.reason,
+            "pairs": outcome.pairs,
+            **{column: outcome.face[n] if outcome.face else None for n, column in enumerate(FACE_COLUMNS)},
+            "person": person_in(outcome.source) or "",
+            "donor": outcome.donor,
+            "sha256": outcome.digest,
+        }
+        for outcome in outcomes
+    ]
+    return pd.DataFrame(rows, dtype=object).astype(dict.fromkeys(FACE_COLUMNS, "Int64"))
+
+
+def read_swapped(folder: Path) -> pd.DataFrame:
+    """The manifest's rows for swapped faces. People may delete rows to leave faces out."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{folder} has no {MANIFEST}; give the --out folder of a finished `routelens swap-faces`")
+    table = read_csv(path, SCORING_COLUMNS, maybe_text=["source"])
+    status = table.status.str.lower()
+    if odd := set(status[table.output != ""]) - {"swapped", "skipped"}:
+        raise InputError(f"{path} has the status {odd.pop()!r}; it must be swapped or skipped")
+    if not (status == "swapped").any():
+        raise InputError(f"{path} lists no swapped face")
+    faces = table[status == "swapped"].drop_duplicates("output")
+    if not (faces.sha256.str.fullmatch("[0-9a-f]{64}") & (faces.pairs != "")).all():
+        raise InputError(f"{path} has a swapped row without its pairs or sha256; run swap-faces again to restore it")
+    return faces.assign(identity=faces.person.where(faces.person != "", faces.sha256))
