@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from routelens.errors import InputError
+from routelens.routing import history
 from routelens.routing.kernels import ops
 from routelens.routing.kernels.form import Form, by_position
 from routelens.routing.loop import iterate
@@ -37,11 +38,12 @@ def form_of(plan: Routing, router: Router, votes: Votes) -> Form:
 
 
 class FusedResult(RoutingResult):
-    """The kernels record every iteration unless gradients are wanted. Then `links` and `parents` cost a second pass."""
+    """The kernels record the kept steps unless gradients are wanted. Then `links` and `parents` cost a second pass."""
 
     def __init__(self, plan: Routing, router: Router, votes: Votes) -> None:
         self.votes = votes
         self._plan, self._router, self._form = plan, router, form_of(plan, router, votes)
+        self._kept = history.kept_of(plan.iterations)
         affine = votes.affine if isinstance(votes, NormalisedVotes) else None
         initial = getattr(router, "initial", None)
         if initial is not None:
@@ -67,11 +69,15 @@ class FusedResult(RoutingResult):
 
     @property
     def links(self) -> list[Tensor]:  # type: ignore[override]
-        return self._replay().links if self._needs_graph() else self._steps(self._recorded()[0])
+        if self._needs_graph():
+            return self._replay().links
+        return history.all_links(self._steps(self._recorded()[0]), self._plan.iterations)
 
     @property
     def parents(self) -> list[Parents]:  # type: ignore[override]
-        return self._replay().parents if self._needs_graph() else [Parents(x) for x in self._steps(self._recorded()[1])]
+        if self._needs_graph():
+            return self._replay().parents
+        return history.all_parents([Parents(x) for x in self._steps(self._recorded()[1])], self._plan.iterations)
 
     @property
     def vote_sums(self) -> Tensor:
@@ -80,7 +86,13 @@ class FusedResult(RoutingResult):
     def _launch(self, recording: bool) -> tuple[Tensor, Tensor]:
         form, steps = self._form, self._plan.iterations if self._plan.links == "routed" else 1
         outputs, nats, *record = torch.ops.routelens.route(
-            *self._given, form.outputs, form.rule, form.gain, form.selu, steps, recording
+            *self._given,
+            form.outputs,
+            form.rule,
+            form.gain,
+            form.selu,
+            steps,
+            min(self._kept, steps) if recording else 0,
         )
         if recording:
             self._record = record
@@ -89,8 +101,9 @@ class FusedResult(RoutingResult):
     def _unflattened(self, tensor: Tensor) -> Tensor:
         return tensor.view((*self.votes.shape[:-3], *tensor.shape[1:]))
 
-    def _steps(self, history: Tensor) -> list[Tensor]:
-        return [self._unflattened(step) for step in history] * (self._plan.iterations // len(history))
+    def _steps(self, record: Tensor) -> list[Tensor]:
+        """The kept steps. Under uniform links, the one step that was computed stands for them all."""
+        return [self._unflattened(step) for step in record] * (self._kept // len(record))
 
     def _needs_graph(self) -> bool:
         """The kernels have no gradient for what they record, so the loop gives that when it may need one."""
@@ -106,7 +119,7 @@ class FusedResult(RoutingResult):
     def _replay(self) -> RoutingResult:
         if self._replayed is None:
             self._check_votes()
-            self._replayed = iterate(self._plan, self._router, self.votes, None)
+            self._replayed = iterate(self._plan, self._router, self.votes, None, self._kept)
         return self._replayed
 
     def _check_votes(self) -> None:
@@ -128,7 +141,7 @@ def by_loop(
     given = votes.flatten(0, 1).unflatten(-1, (outputs, -1))
     options: dict[str, Any] = {"optim": {"inverse_temperature": gain}, "attention": {"initial": initial}}
     wrapped = Votes(given) if affine is None else NormalisedVotes(given, affine, selu)
-    result = iterate(Routing(rule, iterations), ROUTERS[rule](**options.get(rule, {})), wrapped, None)
+    result = iterate(Routing(rule, iterations), ROUTERS[rule](**options.get(rule, {})), wrapped, None, iterations)
     nats = result.entropy * (votes.shape[2] * math.log(max(outputs, 2)))
     return (
         result.outputs,

@@ -41,9 +41,9 @@ def compare(
     weights = [random(1, 2 * positions, form.outputs, form.dim), random(1, 2 * positions)]
     settings = (form.outputs, form.rule, form.gain, form.selu, iterations)
 
-    def results(route: Any, given: list[Any], *recording: bool) -> dict[str, Tensor]:
+    def results(route: Any, given: list[Any], *recorded: int) -> dict[str, Tensor]:
         leaves = {name: x.requires_grad_(differentiable) for name, x in zip(GIVEN, given, strict=True) if x is not None}
-        found = dict(zip(RESULTS, route(*given, *settings, *recording), strict=True))
+        found = dict(zip(RESULTS, route(*given, *settings, *recorded), strict=True))
         if differentiable:
             loss = (found["outputs"] * weights[0]).sum() + (found["entropy"] * weights[1]).sum()
             gradients = torch.autograd.grad(loss, list(leaves.values()))
@@ -51,4 +51,4 @@ def compare(
         return found
 
     expected = results(by_loop, [x if x is None else x.double() for x in (votes, affine, initial)])
-    require_close(results(torch.ops.routelens.route, [votes, affine, initial], True), expected, tolerance)
+    require_close(results(torch.ops.routelens.route, [votes, affine, initial], iterations), expected, tolerance)

@@ -1,16 +1,17 @@
-"""The one routing loop."""
+"""The one routing loop. It keeps the links and parents of its last `kept` steps."""
 
 import torch
 from torch import Tensor
 
 from routelens.errors import InputError
+from routelens.routing import history
 from routelens.routing.plan import Routing
 from routelens.routing.result import RoutingResult
 from routelens.routing.router import Children, Router
 from routelens.routing.votes import Votes
 
 
-def iterate(plan: Routing, router: Router, votes: Votes, activations: Tensor | None) -> RoutingResult:
+def iterate(plan: Routing, router: Router, votes: Votes, activations: Tensor | None, kept: int) -> RoutingResult:
     with torch.autocast(votes.given.device.type, enabled=False):
         if activations is None:
             activations = votes.given.new_ones(()).expand(votes.shape[:-2])
@@ -24,13 +25,19 @@ def iterate(plan: Routing, router: Router, votes: Votes, activations: Tensor | N
             parents = router.combine(children, links, parents)
             all_links.append(links)
             all_parents.append(parents)
+            if step >= kept:
+                del all_links[0], all_parents[0]
             if logits is None or step + 1 == plan.iterations or router.settled(parents):
                 break
             with torch.set_grad_enabled(torch.is_grad_enabled() and not plan.detach_links):
                 logits = router.score(children, parents, logits)
     # The iterations that were not needed repeat the last one.
-    spare = plan.iterations - len(all_links)
-    return RoutingResult(votes, all_links + all_links[-1:] * spare, all_parents + all_parents[-1:] * spare)
+    spare = plan.iterations - (step + 1)
+    return RoutingResult(
+        votes,
+        history.all_links((all_links + [links] * spare)[-kept:], plan.iterations),
+        history.all_parents((all_parents + all_parents[-1:] * spare)[-kept:], plan.iterations),
+    )
 
 
 def _edited(plan: Routing, links: Tensor, step: int) -> Tensor:

@@ -87,7 +87,7 @@ def test_the_operator_keeps_torchs_rules(device):
     votes = torch.randn(2, 5, 2, 21, device=device).transpose(1, 2).requires_grad_()
     affine, initial = (torch.rand(shape, device=device, requires_grad=True) for shape in [(3, 21), (4, 3, 7)])
     torch._C._set_deterministic_algorithms(False)
-    torch.library.opcheck(torch.ops.routelens.route, (votes, affine, initial, 3, "attention", 1.0, True, 2, True))
+    torch.library.opcheck(torch.ops.routelens.route, (votes, affine, initial, 3, "attention", 1.0, True, 2, 1))
 
 
 @pytest.mark.parametrize("router", ["dynamic", "optim", "em", "sda", "group", "calibrated"])

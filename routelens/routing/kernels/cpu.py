@@ -22,8 +22,9 @@ def workers(form: Form, votes: Tensor) -> int:
     return CHUNKS
 
 
-def forward(form: Form, votes: Tensor, iterations: int, **arguments: Tensor | int) -> None:
-    _launch(_forward, form, votes.float(), iterations, arguments)
+def forward(form: Form, votes: Tensor, iterations: int, recorded: int, **arguments: Tensor | int) -> None:
+    steps = {"recorded": recorded, "first_output": iterations - max(recorded, 1)}
+    _launch(_forward, form, votes.float(), iterations, {**steps, **arguments})
 
 
 def backward(form: Form, votes: Tensor, iterations: int, of_votes: Tensor, **arguments: Tensor | int) -> None:
@@ -124,21 +125,23 @@ class Position:
 def _forward(code: Code, form: Form, at: Arguments) -> None:
     for number, start in positions(code, at):
         here, last = Position(code, form, at, number, start), at.iterations - 1
-        total = here.read()
-        with code.when(at.recording > 0):
+        total, first_recorded = here.read(), at.iterations - at.recorded
+        with code.when(at.recorded > 0):
             here.of(at.vote_sums).store(total)
         entropy = code.variable(code.full(0, here.rows, 1, 1))
         for step, row, links in here.iterate(total):
             with code.when(step.equals(last)):
                 entropy.add(maths.entropy(*links))
-            with code.when(at.recording > 0):
-                (at.links + ((step * at.count + number) * form.inputs + row) * form.outputs).store(links[0])
+            with code.when(step + 1 > first_recorded):
+                place = ((step - first_recorded) * at.count + number) * form.inputs + row
+                (at.links + place * form.outputs).store(links[0])
         (at.entropy + number).store(maths.total(entropy.load(here.rows, 1, 1), 0))
-        for step in code.range(last - last * at.recording, at.iterations):
+        # One copy of the output rule serves the last step and the recorded ones, so that recording changes no bit.
+        for step in code.range(at.first_output, at.iterations):
             poses = maths.output(here.sum(step).load(*here.one), form.rule)
             here.of(at.outputs).store(poses)
-            with code.when(at.recording > 0):
-                here.of(at.poses + step * at.count * form.channels).store(poses)
+            with code.when(at.recorded > 0):
+                here.of(at.poses + (step - first_recorded) * at.count * form.channels).store(poses)
 
 
 def _backward(code: Code, form: Form, at: Arguments) -> None:

@@ -21,7 +21,7 @@ maths = rules.bound(tl, triton.jit)
 maths.Tile, maths.Constant = tl.tensor, tl.constexpr  # Triton looks up the names in annotations
 RESIDENT, STREAMED = 2**14, 2**13  # the most vote elements in a program, when they all fit and when they do not
 # Triton would compile again for special values of these. But the code that was checked must be the code that runs.
-NUMBERS = ["iterations", "count", "positions", "batch_stride", "position_stride", "input_stride", "recording"]
+NUMBERS = ["iterations", "count", "positions", "batch_stride", "position_stride", "input_stride", "recorded"]
 
 
 def configuration(form: Form) -> dict[str, Any]:
@@ -119,7 +119,7 @@ def _read(
 @triton.jit(do_not_specialize=NUMBERS)
 def forward_kernel(
     votes, affine, initial, outputs, entropy, links, poses, vote_sums,
-    iterations, recording, count, positions, batch_stride, position_stride, input_stride,
+    iterations, recorded, count, positions, batch_stride, position_stride, input_stride,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DIM: tl.constexpr, RULE: tl.constexpr, GAIN: tl.constexpr,
     NORMALISED: tl.constexpr, SELU: tl.constexpr, STARTED: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS_PADDED: tl.constexpr, DIM_PADDED: tl.constexpr,
@@ -132,13 +132,14 @@ def forward_kernel(
     here = position * CHANNELS + channel
     held, total = _first_pass(source, INPUTS, ROWS, CHANNELS, NORMALISED, SELU)
     q, s = _first_sum(total, initial + here, real, OUTPUTS, STARTED)
-    if recording:
+    if recorded > 0:
         tl.store(vote_sums + here, total, real)
     nats = tl.zeros([ROWS, 1, 1], tl.float32)
     step = 1
     while step < iterations:
-        if recording:
-            tl.store(poses + (step - 1) * count.to(tl.int64) * CHANNELS + here, maths.output(s, RULE), real)
+        slot = step - (iterations - recorded)  # this step's place in the record, which is negative if it has none
+        if slot > 0:
+            tl.store(poses + (slot - 1) * count.to(tl.int64) * CHANNELS + here, maths.output(s, RULE), real)
         q = maths.next_query(q, s, GAIN, RULE)
         s = s if RULE == "attention" else tl.zeros_like(s)
         for first in tl.range(0, INPUTS, ROWS, num_stages=2):
@@ -148,15 +149,15 @@ def forward_kernel(
             row, j = first + tl.arange(0, ROWS)[:, None, None], tl.arange(0, OUTPUTS_PADDED)[None, :, None]
             if step == iterations - 1:
                 nats += tl.where(row < INPUTS, maths.entropy(c, logits, partition), 0.0)
-            if recording:
-                place = ((step * count.to(tl.int64) + position) * INPUTS + row) * OUTPUTS + j
+            if slot >= 0:
+                place = ((slot * count.to(tl.int64) + position) * INPUTS + row) * OUTPUTS + j
                 tl.store(links + place, c, (row < INPUTS) & (j < OUTPUTS))
         step += 1
     v = maths.output(s, RULE)
     tl.store(outputs + here, v, real)
     tl.store(entropy + position, tl.sum(nats))
-    if recording:
-        tl.store(poses + (iterations - 1) * count.to(tl.int64) * CHANNELS + here, v, real)
+    if recorded > 0:
+        tl.store(poses + (recorded - 1) * count.to(tl.int64) * CHANNELS + here, v, real)
 
 
 @triton.jit

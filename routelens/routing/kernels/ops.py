@@ -17,7 +17,7 @@ from routelens.routing.kernels.form import Form, dense
 GIVEN, RESULTS = ("votes", "affine", "initial"), ("outputs", "entropy", "links", "poses", "vote_sums")
 ROUTE, BACKWARD = "routelens::route", "routelens::route_backward"
 _SCHEMA = "Tensor votes, Tensor? affine, Tensor? initial, int outputs, str rule, float gain, bool selu, int iterations"
-torch.library.define(ROUTE, f"({_SCHEMA}, bool recording) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+torch.library.define(ROUTE, f"({_SCHEMA}, int recorded) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
 torch.library.define(BACKWARD, f"(Tensor of_outputs, Tensor of_entropy, {_SCHEMA}) -> (Tensor, Tensor, Tensor)")
 
 
@@ -34,13 +34,13 @@ def _empty_results(
     gain: float,
     selu: bool,
     iterations: int,
-    recording: bool,
+    recorded: int,
 ) -> tuple[Tensor, ...]:
-    """Outputs, and entropy in nats summed over inputs. If `recording`: every step's links and poses, and Σ_i u_ij."""
+    """Outputs, and entropy in nats summed over inputs. If `recorded`: so many last links and poses, and Σ_i u_ij."""
     batch, positions, inputs, channels = votes.shape
     count, pose = batch * positions, (outputs, channels // outputs)
-    kept = count if recording else 0
-    shapes = [(count, *pose), (count,), (iterations, kept, inputs, outputs), (iterations, kept, *pose), (kept, *pose)]
+    kept = count if recorded else 0
+    shapes = [(count, *pose), (count,), (recorded, kept, inputs, outputs), (recorded, kept, *pose), (kept, *pose)]
     return tuple(votes.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
@@ -67,11 +67,14 @@ def _arguments(
 
 def _route(*given: Any) -> tuple[Tensor, ...]:
     arguments, results = _arguments(*given[:-1]), _empty_results(*given)
+    if not 0 <= (recorded := given[-1]) <= arguments["iterations"]:
+        raise ValueError(f"cannot record {recorded} of {arguments['iterations']} iterations")
     named = dict(zip(RESULTS, results, strict=True))
-    backend(given[0].device).forward(**arguments, **named, recording=int(given[-1]))
+    backend(given[0].device).forward(**arguments, **named, recorded=recorded)
     # The first links are uniform, so the kernels never compute them.
     form = arguments["form"]
-    named["links"][0].fill_(1 / form.outputs)
+    if recorded == arguments["iterations"]:
+        named["links"][0].fill_(1 / form.outputs)
     if arguments["iterations"] == 1:
         named["entropy"].fill_(form.inputs * math.log(form.outputs))
     return results
