@@ -4,10 +4,20 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 from numbers import Integral
+from typing import Any
 
 from routelens.errors import InputError
 
 MAX_ITERATIONS = 1000
+
+
+def either_spelling(iterations: Any, iters: Any, default: Any = None) -> Any:
+    """The count that was given as `iterations` or as `iters`. None stands for one that was not given."""
+    if iterations is not None and iters is not None and iterations != iters:
+        raise InputError(f"iters and iterations are the same setting, but were given as {iters!r} and {iterations!r}")
+    if iterations is None:
+        return default if iters is None else iters
+    return iterations
 
 
 def parse_counts(text: str) -> list[int]:

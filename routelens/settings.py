@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from routelens.errors import InputError, unknown
-from routelens.iterations import MAX_ITERATIONS
+from routelens.iterations import MAX_ITERATIONS, either_spelling
 
 MAX_SIZE = 4096
 MAX_STEPS = 10**8
@@ -117,10 +117,18 @@ def value_type(spec: Field[Any]) -> Any:
     return dict if get_origin(spec.type) is dict else (get_args(spec.type) or [spec.type])[0]
 
 
+def with_iters(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, with the count under `iters` if it was given as `iterations`."""
+    renamed = dict(values)
+    if "iterations" in renamed:
+        renamed["iters"] = either_spelling(renamed.pop("iterations"), renamed.get("iters"))
+    return renamed
+
+
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
     """`values` under their field names, each of the right type and in range."""
     result: dict[str, Any] = {}
-    for key, value in values.items():
+    for key, value in with_iters(values).items():
         name = key.replace("-", "_")
         if name in NOT_SETTINGS:
             raise InputError(f"{key} is not a setting of the run; give it as --{name.replace('_', '-')}")

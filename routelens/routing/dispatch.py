@@ -20,8 +20,9 @@ from routelens.routing.votes import Votes
 def route(
     votes: Tensor,
     router: str = "dynamic",
-    iterations: int = 3,
+    iterations: int | None = None,
     *,
+    iters: int | None = None,
     activations: Tensor | None = None,
     links: str = "routed",
     link_scale: float | None = None,
@@ -29,7 +30,7 @@ def route(
     edit: LinkEdit | None = None,
     **options: Any,
 ) -> RoutingResult:
-    """Route `votes` [..., inputs, outputs, dim] with `iterations` weighted sums.
+    """Route `votes` [..., inputs, outputs, dim] with `iterations` (or `iters`) weighted sums, 3 by default.
 
     `activations` [..., inputs] default to 1. `options` are the router's own; see `Routing` for the rest.
     """
@@ -44,7 +45,7 @@ def route(
         )
     if activations is not None and _can_be_read(activations) and (activations < 0).any():
         raise InputError("activations must be at least 0: they are lengths or probabilities, not logits")
-    plan = Routing(router, iterations, links, link_scale, detach_links, edit, options)
+    plan = Routing(router, iterations, links, link_scale, detach_links, edit, options, iters=iters)
     return run(plan, plan.router_class(**options), Votes(votes), activations)
 
 

@@ -56,6 +56,10 @@ class FusedResult(RoutingResult):
         self._outputs, self._nats = self._launch(recording=not self._differentiable)
 
     @property
+    def iterations(self) -> int:
+        return self._plan.iterations
+
+    @property
     def outputs(self) -> Tensor:
         return self._outputs
 

@@ -11,15 +11,25 @@ from typing import Any
 from torch import Tensor
 
 from routelens.errors import InputError, unknown
-from routelens.iterations import MAX_ITERATIONS
-from routelens.routing.router import BASELINES, Router, find_router, option_names
+from routelens.iterations import MAX_ITERATIONS, either_spelling
+from routelens.routing.router import BASELINES, ROUTERS, Router, find_router, option_names
 
 LinkEdit = Callable[[Tensor, int], Tensor]
 
 
-@dataclass(frozen=True)
+def _short(value: Any) -> str:
+    """As `repr`, but with a tensor's shape in place of its values."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name!r}: {_short(each)}" for name, each in value.items()) + "}"
+    return f"Tensor{list(value.shape)}" if isinstance(value, Tensor) else getattr(value, "__name__", repr(value))
+
+
+@dataclass(frozen=True, init=False, repr=False)
 class Routing:
-    """A checked routing plan. The routers "uniform" and "random" stand for those `links` on "dynamic"."""
+    """A checked routing plan. The routers "uniform" and "random" stand for those `links` on "dynamic".
+
+    `iters` is another name for `iterations`, whose default is 3.
+    """
 
     router: str = "dynamic"
     iterations: int = 3
@@ -29,7 +39,33 @@ class Routing:
     edit: LinkEdit | None = None  # (links, step) to the links that weigh that step's sum
     options: Mapping[str, Any] = field(default_factory=dict)  # the router's own
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        router: str = "dynamic",
+        iterations: int | None = None,
+        links: str = "routed",
+        link_scale: float | None = None,
+        detach_links: bool = False,
+        edit: LinkEdit | None = None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        iters: int | None = None,
+    ) -> None:
+        values = (router, either_spelling(iterations, iters, 3), links, link_scale, detach_links, edit, options or {})
+        for name, value in zip(self.__match_args__, values, strict=True):
+            object.__setattr__(self, name, value)
+        self._check()
+
+    def __repr__(self) -> str:
+        rest = {name: getattr(self, name) for name in self.__match_args__[2:]}
+        shown = [f"{name}={_short(value)}" for name, value in rest.items() if value != getattr(Routing, name, {})]
+        return f"Routing({', '.join([repr(self.router), f'iterations={self.iterations}', *shown])})"
+
+    @property
+    def iters(self) -> int:
+        return self.iterations
+
+    def _check(self) -> None:
         if self.router in BASELINES:
             if self.links not in ("routed", self.router):
                 raise InputError(f"the {self.router} router cannot have {self.links} links; give one or the other")
@@ -58,6 +94,13 @@ class Routing:
 
     def changed(self, **changes: Any) -> Routing:
         """A copy with `changes`. A baseline given as the router keeps this router's votes and output rule."""
+        for name in changes:
+            if name in (known := (*self.__match_args__, "iters")):
+                continue
+            if name in option_names(ROUTERS.get(changes.get("router", ""), self.router_class)):
+                raise InputError(f"{name} is an option of the router; give it as options={{{name!r}: ...}}")
+            raise unknown("routing setting", name, known)
+        changes["iterations"] = either_spelling(changes.get("iterations"), changes.pop("iters", None), self.iterations)
         router = changes.get("router")
         if router in BASELINES:
             changes = {

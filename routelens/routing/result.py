@@ -18,6 +18,14 @@ class RoutingResult:
     links: list[Tensor]  # for each iteration, the links that weighed its sum
     parents: list[Parents]  # for each iteration, the outputs after its sum
 
+    def __repr__(self) -> str:
+        shapes = f"votes={list(self.votes.shape)}, outputs={list(self.outputs.shape)}"
+        return f"RoutingResult(iterations={self.iterations}, {shapes})"
+
+    @property
+    def iterations(self) -> int:
+        return len(self.links)
+
     @property
     def outputs(self) -> Tensor:
         """[..., outputs, dim]"""

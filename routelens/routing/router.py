@@ -26,6 +26,9 @@ class Parents(NamedTuple):
     logits: Tensor | None = None  # [..., outputs]; set where activation is σ(logit), not the pose's length
     memory: Tensor | None = None  # whatever else the router's next `score` needs
 
+    def __repr__(self) -> str:
+        return f"Parents(poses={list(self.poses.shape)})"
+
 
 @dataclass
 class Router:

@@ -21,6 +21,9 @@ class Votes:
         self._tensor: Tensor | None = None
         self._products: Products | None = None
 
+    def __repr__(self) -> str:
+        return f"Votes({list(self.shape)})"
+
     @property
     def tensor(self) -> Tensor:
         if self._tensor is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from routelens.errors import InputError, unknown
 from routelens.presets import read_toml, requested
-from routelens.settings import FIELDS, NOT_SETTINGS, checked
+from routelens.settings import FIELDS, NOT_SETTINGS, checked, with_iters
 
 SCALES = ("smoke", "quick", "paper")
 MAX_CELLS = 10_000
@@ -81,13 +81,15 @@ class Study:
                 raise InputError(f"the study {self.name} has over {MAX_CELLS:,} cells, which is the limit")
             for seed, (name, test) in product(range(extra["seeds"]), self.tests.items()):
                 seeded = settings | {"seed": settings.get("seed", 0) + seed}
-                cells.append(Cell(model, variant, name, seeded, _checked_test(extra["test"] | test), extra["pretrain"]))
+                changes = _checked_test(extra["test"] | with_iters(test))
+                cells.append(Cell(model, variant, name, seeded, changes, extra["pretrain"]))
         return cells
 
 
 def _merged(layers: list[dict[str, Any]], scale: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Training settings, and the study's own keys. A table for a scale overrides presets, wherever they are named."""
     tables = {"smoke": ["quick", "smoke"], "quick": ["quick"], "paper": ["paper"]}[scale]
+    layers = [with_iters(layer) for layer in layers]
     layers = [
         *layers,
         *(_unless_stated(_table(layer, table), layers[n + 1 :]) for table in tables for n, layer in enumerate(layers)),
@@ -133,7 +135,7 @@ def _unless_stated(for_scale: dict[str, Any], later: list[dict[str, Any]]) -> di
 def _table(layer: dict[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(table := layer.get(key, {}), dict):
         raise InputError(f"{key} must be a table, such as {{ name = value }}, not {table!r}")
-    return table
+    return with_iters(table)
 
 
 def _checked_types(values: dict[str, Any], types: dict[str, Any], kind: str) -> None:
