@@ -25,6 +25,8 @@ def compiled(kernel, form: Form, dtype: str):
     for place, name in enumerate(kernel.arg_names):
         if name in constants:
             signature[name] = "constexpr"
+        elif name == "gain":
+            signature[name] = "fp32"
         elif name in gpu.NUMBERS:
             signature[name] = "i32"
         else:
@@ -47,7 +49,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="three small forms that between them take every branch")
     if parser.parse_args().quick:
         cases = [
-            (Form(5, 3, 7, "optim", 2.0), "fp32"),
+            (Form(5, 3, 7, "optim"), "fp32"),
             (Form(8, 8, 16, "attention", started=True), "fp32"),
             (Form(70, 16, 16, normalised=True, selu=True), "bf16"),
         ]

@@ -33,8 +33,7 @@ def form_of(plan: Routing, router: Router, votes: Votes) -> Form:
     folded = isinstance(votes, NormalisedVotes)
     selu = isinstance(votes, NormalisedVotes) and votes.selu
     started = getattr(router, "initial", None) is not None
-    gain = float(getattr(router, "inverse_temperature", 1.0))
-    return Form(inputs, outputs, dim, plan.router, gain, folded, selu, started)
+    return Form(inputs, outputs, dim, plan.router, folded, selu, started)
 
 
 class FusedResult(RoutingResult):
@@ -89,11 +88,12 @@ class FusedResult(RoutingResult):
 
     def _launch(self, recording: bool) -> tuple[Tensor, Tensor]:
         form, steps = self._form, self._plan.iterations if self._plan.links == "routed" else 1
+        gain = float(getattr(self._router, "inverse_temperature", 1.0))
         outputs, nats, *record = torch.ops.routelens.route(
             *self._given,
             form.outputs,
             form.rule,
-            form.gain,
+            gain,
             form.selu,
             steps,
             min(self._kept, steps) if recording else 0,

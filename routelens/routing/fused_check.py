@@ -11,6 +11,8 @@ from routelens.routing.kernels.form import Form
 from routelens.routing.kernels.ops import GIVEN, RESULTS
 from routelens.routing.kernels.trust import passes, require_close
 
+GAIN = 2.5  # The same code runs for every value of optim's λ. At 1, a kernel that ignored it would pass.
+
 
 @untraced
 def trusted(device: torch.device, dtype: torch.dtype, differentiable: bool, *form: Any) -> bool:
@@ -32,14 +34,14 @@ def compare(
         return (spread * torch.randn(shape, generator=generator, dtype=torch.float32)).to(device)
 
     # Votes so small that the logits stay near 1. Sharper links would amplify rounding, and hide an error in it.
-    spread = form.dim**-0.5 / max(abs(form.gain), 1)
+    spread = form.dim**-0.5 / (GAIN if form.rule == "optim" else 1)
     spread *= min((form.outputs / form.inputs) ** 0.5, 1) if form.rule == "attention" else 1
     positions = 3 if form.inputs * form.channels <= 2**15 else 1  # in each of two images
     votes = random(1 if form.normalised else spread, 2, form.inputs, positions, form.channels).to(dtype).transpose(1, 2)
     affine = random(spread, 3, form.channels) / 2 if form.normalised else None
     initial = random(spread, 2 * positions, form.outputs, form.dim) if form.started else None
     weights = [random(1, 2 * positions, form.outputs, form.dim), random(1, 2 * positions)]
-    settings = (form.outputs, form.rule, form.gain, form.selu, iterations)
+    settings = (form.outputs, form.rule, GAIN, form.selu, iterations)
 
     def results(route: Any, given: list[Any], *recorded: int) -> dict[str, Tensor]:
         leaves = {name: x.requires_grad_(differentiable) for name, x in zip(GIVEN, given, strict=True) if x is not None}

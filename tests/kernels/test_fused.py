@@ -8,6 +8,7 @@ import routelens
 from routelens.kernels import switch
 from routelens.routing.fused import FusedResult
 from routelens.routing.fused_check import compare
+from routelens.routing.kernels import jit, trust
 from routelens.routing.kernels.form import Form
 
 TOLERANCE = 1e-5
@@ -16,7 +17,7 @@ FORMS = [
     Form(1, 1, 1),
     Form(16, 8, 16, normalised=True),
     Form(7, 17, 3, normalised=True, selu=True),
-    Form(6, 5, 12, "optim", 2.5),
+    Form(6, 5, 12, "optim"),
     Form(9, 2, 16, "attention"),
     Form(3, 6, 5, "attention", normalised=True, started=True),
     # These are too many for Triton to hold, so it streams them.
@@ -174,6 +175,27 @@ def test_the_number_of_threads_changes_no_bit():
     finally:
         torch.set_num_threads(before)
     assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("router", "option"), [("optim", "inverse_temperature"), ("calibrated", "entropy")])
+def test_a_new_temperature_needs_no_compilation_and_no_check(router, option):
+    votes, work_done = leaf(1024, 4, 4, 3), []
+    for value in torch.linspace(0.3, 0.9, 30).tolist():
+        ours = routelens.route(votes, router, **{option: value})
+        with switch.kernels(False):
+            close(ours.outputs, routelens.route(votes, router, **{option: value}).outputs.double(), 1e-3)
+        loss_of(ours).backward()
+        work_done.append((jit._compiled.cache_info().misses, len(trust._verdicts)))
+    assert len(set(work_done)) == 1 and min(work_done[0]) > 0
+
+
+@pytest.mark.parametrize("value", [0, 0.3, 4, -1.5])
+def test_the_kernels_read_optims_temperature_as_they_run(device, value):
+    votes = leaf(2, 5, 3, 7, device=device)
+    ours, loop = (routelens.route(each, "optim", inverse_temperature=value) for each in (votes, votes.double()))
+    assert isinstance(ours, FusedResult)
+    close(ours.outputs, loop.outputs)
+    close(*(torch.autograd.grad(loss_of(each), votes)[0].double() for each in (ours, loop)))
 
 
 def test_the_switch_and_an_empty_batch_use_the_loop():

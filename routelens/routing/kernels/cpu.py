@@ -22,26 +22,26 @@ def workers(form: Form, votes: Tensor) -> int:
     return CHUNKS
 
 
-def forward(form: Form, votes: Tensor, iterations: int, recorded: int, **arguments: Tensor | int) -> None:
+def forward(form: Form, votes: Tensor, iterations: int, recorded: int, **arguments: Tensor | float) -> None:
     steps = {"recorded": recorded, "first_output": iterations - max(recorded, 1)}
     _launch(_forward, form, votes.float(), iterations, {**steps, **arguments})
 
 
-def backward(form: Form, votes: Tensor, iterations: int, of_votes: Tensor, **arguments: Tensor | int) -> None:
+def backward(form: Form, votes: Tensor, iterations: int, of_votes: Tensor, **arguments: Tensor | float) -> None:
     precise = of_votes.float()
     _launch(_backward, form, votes.float(), iterations, {"of_votes": precise, **arguments})
     of_votes.copy_(precise)  # nothing to do if it was float32
 
 
 def _launch(
-    kernel: Callable[..., None], form: Form, votes: Tensor, iterations: int, arguments: dict[str, Tensor | int]
+    kernel: Callable[..., None], form: Form, votes: Tensor, iterations: int, arguments: dict[str, Tensor | float]
 ) -> None:
     # For each thread: one position's votes and their gradient, then each iteration's query and sum.
     scratch = votes.new_empty(torch.get_num_threads(), 2 * (form.inputs + iterations), form.channels)
     over_positions(kernel, form, votes, iterations=iterations, scratch=scratch, **arguments)
 
 
-def over_positions(kernel: Callable[..., None], form: Form, votes: Tensor, **arguments: Tensor | int) -> None:
+def over_positions(kernel: Callable[..., None], form: Form, votes: Tensor, **arguments: Tensor | float) -> None:
     """Launch a kernel that loops over `positions` of `dense` votes."""
     next_stride = votes.stride(1 if votes.shape[1] > 1 else 0)
     launch(kernel, form, CHUNKS, votes=votes, next_stride=next_stride, **layout(votes), **arguments)
@@ -64,6 +64,9 @@ class Position:
         self.rows = max(rows for rows in fitting if form.inputs % rows == 0)
         self.votes = at.scratch + code.thread * (at.iterations + form.inputs) * (2 * form.channels)
         self.gradients = self.votes + form.inputs * form.channels
+
+    def gain(self) -> Tile:
+        return self.at.gain.load(1, 1, 1)
 
     def query(self, step: Index | int) -> Pointer:
         return self.gradients + self.form.inputs * self.form.channels + step * (2 * self.form.channels)
@@ -114,7 +117,7 @@ class Position:
         self.sum(0).store(first + self.of(self.at.initial).load(*one) if form.started else first)
         for step in code.range(1, self.at.iterations):
             q, s = self.query(step - 1).load(*one), self.sum(step - 1).load(*one)
-            self.query(step).store(maths.next_query(q, s, form.gain, form.rule))
+            self.query(step).store(maths.next_query(q, s, self.gain(), form.rule))
             self.sum(step).store(s if form.rule == "attention" else code.full(0, *one))
             for row in code.range(0, form.inputs, self.rows):
                 links = maths.links(self.block(row), self.query(step).load(*one), 0.0)
@@ -164,7 +167,7 @@ def _backward(code: Code, form: Form, at: Arguments) -> None:
                 of_q.add(maths.total(of_agreement * here.block(row), 0))
                 of_u = c * of_s.load(*one) + of_agreement * here.query(step).load(*one)
                 (here.gradients + row * form.channels).add(of_u)
-            earlier = maths.next_query_gradient(here.sum(step - 1).load(*one), of_q.load(*one), form.gain, form.rule)
+            earlier = maths.next_query_gradient(here.sum(step - 1).load(*one), of_q.load(*one), here.gain(), form.rule)
             of_q.store(earlier[0])
             of_s.store(earlier[1] + of_s.load(*one) if form.rule == "attention" else earlier[1])
             of_entropy.store(code.full(0, 1, 1, 1))

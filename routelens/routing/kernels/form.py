@@ -11,7 +11,6 @@ class Form(NamedTuple):
     outputs: int
     dim: int
     rule: str = "dynamic"  # see `rules`
-    gain: float = 1.0  # optim's λ
     normalised: bool = False  # votes are (given − mean) · scale + shift, channel by channel
     selu: bool = False  # and then SELU of that
     started: bool = False  # attention's sums start from a given value

@@ -119,8 +119,8 @@ def _read(
 @triton.jit(do_not_specialize=NUMBERS)
 def forward_kernel(
     votes, affine, initial, outputs, entropy, links, poses, vote_sums,
-    iterations, recorded, count, positions, batch_stride, position_stride, input_stride,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DIM: tl.constexpr, RULE: tl.constexpr, GAIN: tl.constexpr,
+    gain, iterations, recorded, count, positions, batch_stride, position_stride, input_stride,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DIM: tl.constexpr, RULE: tl.constexpr,
     NORMALISED: tl.constexpr, SELU: tl.constexpr, STARTED: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS_PADDED: tl.constexpr, DIM_PADDED: tl.constexpr,
 ):  # fmt: skip
@@ -140,7 +140,7 @@ def forward_kernel(
         slot = step - (iterations - recorded)  # this step's place in the record, which is negative if it has none
         if slot > 0:
             tl.store(poses + (slot - 1) * count.to(tl.int64) * CHANNELS + here, maths.output(s, RULE), real)
-        q = maths.next_query(q, s, GAIN, RULE)
+        q = maths.next_query(q, s, gain, RULE)
         s = s if RULE == "attention" else tl.zeros_like(s)
         for first in tl.range(0, INPUTS, ROWS, num_stages=2):
             u = held if ROWS >= INPUTS else _read(source, first, INPUTS, ROWS, CHANNELS, NORMALISED, SELU)[0]
@@ -188,8 +188,8 @@ def _step_gradients(u, q, padding, of_s, of_entropy):
 @triton.jit(do_not_specialize=NUMBERS[:-1])
 def backward_kernel(
     votes, affine, initial, of_outputs, of_entropy, of_votes, of_affine, of_initial, scratch,
-    iterations, count, positions, batch_stride, position_stride, input_stride,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DIM: tl.constexpr, RULE: tl.constexpr, GAIN: tl.constexpr,
+    gain, iterations, count, positions, batch_stride, position_stride, input_stride,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DIM: tl.constexpr, RULE: tl.constexpr,
     NORMALISED: tl.constexpr, SELU: tl.constexpr, STARTED: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS_PADDED: tl.constexpr, DIM_PADDED: tl.constexpr,
 ):  # fmt: skip
@@ -212,7 +212,7 @@ def backward_kernel(
         step = 1
         while step < iterations:
             tl.store(sums + (step - 1) * STEP, s, real)
-            q = maths.next_query(q, s, GAIN, RULE)
+            q = maths.next_query(q, s, gain, RULE)
             tl.store(queries + step * STEP, q, real)
             s = s if RULE == "attention" else tl.zeros_like(s)
             for first in tl.range(0, INPUTS, ROWS, num_stages=2):
@@ -237,7 +237,7 @@ def backward_kernel(
             if ROWS < INPUTS:
                 tl.store(of_sums + step * STEP, of_s, real)
             step -= 1
-            of_q, through_query = maths.next_query_gradient(tl.load(sums + step * STEP, real, 0.0), of_q, GAIN, RULE)
+            of_q, through_query = maths.next_query_gradient(tl.load(sums + step * STEP, real, 0.0), of_q, gain, RULE)
             of_s = through_query + of_s if RULE == "attention" else through_query
         if STARTED:
             tl.store(of_initial + here, of_s, real)

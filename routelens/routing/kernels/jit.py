@@ -148,8 +148,15 @@ class Code:
         return name
 
 
-def launch(kernel: Callable[..., None], form: Hashable, chunks: int, **arguments: Tensor | int) -> None:
-    """Run `kernel(code, form, arguments)` once for each chunk. It is compiled for each `form` that it meets."""
+def launch(kernel: Callable[..., None], form: Hashable, chunks: int, **given: Tensor | float) -> None:
+    """Run `kernel(code, form, arguments)` once for each chunk. It is compiled for each `form` that it meets.
+
+    The kernel gets a whole number as an `Index`, and a tensor or a float as a `Pointer`.
+    """
+    arguments = {
+        name: torch.full((1,), value, dtype=torch.float32, device="cpu") if isinstance(value, float) else value
+        for name, value in given.items()
+    }
     kinds = tuple((name, isinstance(value, Tensor)) for name, value in arguments.items())
     with _compiling:
         function, _ = _compiled(kernel, form, kinds)

@@ -2,6 +2,7 @@
 
 `votes` are [batch, positions, inputs, outputs · dim], in any order in memory; below, batch and positions are merged.
 `affine` [3, outputs · dim] holds the mean, scale and shift of a batch norm, and `initial` is attention's start.
+`gain` is optim's λ. Like `iterations`, it is read when the kernel runs, so a new value needs no compilation.
 Nothing but the inputs is saved: the backward kernel routes again, while the votes are at hand.
 """
 
@@ -56,13 +57,14 @@ def _arguments(
     votes: Tensor, affine: Any, initial: Any, outputs: int, rule: str, gain: float, selu: bool, iterations: int
 ) -> dict[str, Any]:
     _, _, inputs, channels = votes.shape
-    form = Form(inputs, outputs, channels // outputs, rule, gain, affine is not None, selu, initial is not None)
+    form = Form(inputs, outputs, channels // outputs, rule, affine is not None, selu, initial is not None)
     for given, size in [(affine, 3 * channels), (initial, votes.numel() // inputs)]:  # the kernels check no bounds
         if given is not None and (given.numel(), given.dtype, given.device) != (size, torch.float32, votes.device):
             raise ValueError(f"expected {size} float32 values on {votes.device}, beside votes {list(votes.shape)}")
     unused = votes.new_empty(0, dtype=torch.float32)
     affine, initial = (unused if given is None else given.contiguous() for given in (affine, initial))
-    return {"form": form, "votes": dense(votes), "iterations": iterations, "affine": affine, "initial": initial}
+    tensors = {"votes": dense(votes), "affine": affine, "initial": initial}
+    return {"form": form, "iterations": iterations, "gain": gain, **tensors}
 
 
 def _route(*given: Any) -> tuple[Tensor, ...]:

@@ -77,11 +77,11 @@ def output_gradient(s: Tile, g: Tile, rule: Constant) -> Tile:
     return g
 
 
-def next_query(q: Tile, s: Tile, gain: Constant, rule: Constant) -> Tile:
+def next_query(q: Tile, s: Tile, gain: Tile, rule: Constant) -> Tile:
     return gain * unit(s) if rule == "optim" else q + output(s, rule)
 
 
-def next_query_gradient(s: Tile, g: Tile, gain: Constant, rule: Constant) -> tuple[Tile, Tile]:
+def next_query_gradient(s: Tile, g: Tile, gain: Tile, rule: Constant) -> tuple[Tile, Tile]:
     """With respect to q and to s."""
     if rule == "optim":
         of_q, of_s = 0.0 * g, gain * unit_gradient(s, g)

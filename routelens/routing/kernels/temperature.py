@@ -37,39 +37,47 @@ def at_entropy(scores: Tensor, entropy: float) -> tuple[Tensor, Tensor, Tensor]:
     rows = scores.detach().reshape(-1, outputs)
     suits = rows.is_cpu and not torch.compiler.is_compiling() and switch.allows(rows)
     worth_it = suits and rows.numel() >= FEWEST and outputs <= WIDEST
-    solver = _by_kernel if worth_it and passes(_compare, rows.device, Form(1, outputs, 1), entropy) else _by_torch
+    solver = _by_kernel if worth_it and passes(_compare, rows.device, Form(1, outputs, 1)) else _by_torch
     logits, beta, slope = (each.reshape(*scores.shape[:-1], each.shape[-1]) for each in solver(rows, entropy))
     return logits, beta, slope
 
 
 def _by_torch(rows: Tensor, entropy: float) -> list[Tensor]:
-    return [each.T for each in _solve(TORCH, rows.T.contiguous(), entropy, STEPS[rows.dtype])]
+    solved = _solve(TORCH, rows.T.contiguous(), steps=STEPS[rows.dtype], **_targets(entropy, rows.shape[1]))
+    return [each.T for each in solved]
 
 
 def _by_kernel(rows: Tensor, entropy: float) -> list[Tensor]:
     padded = pad(rows, (0, 0, 0, -len(rows) % LANES)) if len(rows) % LANES else rows.contiguous()
     found = {"logits": padded.new_empty(padded.shape), "beta": padded.new_empty(len(padded), 1)}
     found["slope"] = padded.new_empty(padded.shape)
-    launch(_kernel, (rows.shape[1], entropy), CHUNKS, scores=padded, blocks=len(padded) // LANES, **found)
+    targets = _targets(entropy, rows.shape[1])
+    launch(_kernel, rows.shape[1], CHUNKS, scores=padded, blocks=len(padded) // LANES, **targets, **found)
     return [each[: len(rows)] for each in found.values()]
 
 
-def _compare(device: torch.device, form: Form, entropy: float) -> None:
+def _targets(entropy: float, outputs: int) -> dict[str, float]:
+    """−ln h, and the logarithm of the logits' variance that gives this h as it nears 1."""
+    goal = -math.log(entropy)
+    return {"goal": goal, "log_variance": math.log(2 * math.log(outputs) * goal)}
+
+
+def _compare(device: torch.device, form: Form) -> None:
     rows = 30 * torch.randn(20, form.outputs, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    found, expected = ({"links": solver(rows, entropy)[0].softmax(-1)} for solver in (_by_kernel, _by_torch))
+    found, expected = ({"links": solver(rows, 0.8)[0].softmax(-1)} for solver in (_by_kernel, _by_torch))
     require_close(found, expected, 1e-3)
 
 
-def _kernel(code: Code, form: tuple[int, float], at: SimpleNamespace) -> None:
-    outputs, entropy = form
+def _kernel(code: Code, outputs: int, at: SimpleNamespace) -> None:
+    goal, log_variance = at.goal.load(1, 1), at.log_variance.load(1, 1)
     for block in code.range(at.blocks * code.chunk // CHUNKS, at.blocks * (code.chunk + 1) // CHUNKS):
         rows = (at.scores + block * (LANES * outputs)).load(LANES, outputs)
-        results = _solve(tiles, rows.take(rows.places.T), entropy, STEPS[torch.float32])
+        results = _solve(tiles, rows.take(rows.places.T), goal, log_variance, STEPS[torch.float32])
         for target, result in zip((at.logits, at.beta, at.slope), results, strict=True):
             (target + block * (LANES * result.shape[0])).store(result.take(result.places.T))
 
 
-def _solve(tl: Any, scores: Any, entropy: float, steps: int) -> tuple[Any, Any, Any]:
+def _solve(tl: Any, scores: Any, goal: Any, log_variance: Any, steps: int) -> tuple[Any, Any, Any]:
     """`scores` are [outputs, rows]. Newton's method on ln(−ln h), which is nearly linear in ln β."""
 
     def total(x: Any) -> Any:
@@ -87,12 +95,12 @@ def _solve(tl: Any, scores: Any, entropy: float, steps: int) -> tuple[Any, Any, 
         variance = total(weights * logits * logits) / partition - mean * mean
         return logits, weights, partition, mean, tl.maximum(variance, TINY)
 
-    outputs, goal = scores.shape[0], -math.log(entropy)
+    outputs = scores.shape[0]
     most = math.log(outputs)
     scores = scores - tl.max(scores, 0, keep_dims=True)
     centred = scores - total(scores) * (1 / outputs)
     spread = tl.maximum(total(centred * centred) * (1 / outputs), TINY)
-    log_beta = at_most(0.5 * (math.log(2 * most * goal) - tl.log(at_most(spread, 1e37))), 0.0)  # right as h nears 1
+    log_beta = at_most(0.5 * (log_variance - tl.log(at_most(spread, 1e37))), 0.0)  # right as h nears 1
     low, high = log_beta - 1e3, log_beta + 1e3
     for _ in range(steps):
         _, _, partition, mean, variance = moments(log_beta)
