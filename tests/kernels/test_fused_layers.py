@@ -15,8 +15,10 @@ from routelens.kernels import switch
 from routelens.models.symmetry import P4, PLANE
 from routelens.routing.fused import FusedResult
 from routelens.routing.kernels import cpu, ops, trust
+from routelens.training.step import Stepper
 
 HERE = "cuda" if torch.cuda.is_available() else "cpu"
+STEP_TOLERANCE = 1e-3
 
 
 @pytest.fixture(autouse=True)
@@ -72,15 +74,53 @@ def test_capture_changes_no_bit(device):
     assert_close(trace["layer"].couplings, layer.double()(poses.double()).couplings.float())
 
 
-def test_a_short_training_run_agrees_with_and_without_the_kernels(tmp_path):
+def errors_along_a_training_run(folder, monkeypatch):
+    """For each step, the kernels' worst relative error against the loop, in loss, gradients and running statistics.
+
+    Both start each step from the same weights. Two whole runs cannot be compared: eight steps turn a change in the
+    last bit of the weights into one of up to 0.01, with no kernel and in float64 too.
+    """
+    gradients, errors = Stepper.gradients, []
+
+    def both_ways(stepper, step):
+        before, found = copy.deepcopy(stepper.model.state_dict()), []
+        for on in (False, True):
+            stepper.model.load_state_dict(before)
+            with switch.kernels(on):
+                statistics = gradients(stepper, step)
+            tensors = [statistics[0], *(each.grad for each in stepper.parameters), *stepper.model.buffers()]
+            found.append([each.double() for each in tensors])
+        floor = 0.01 * statistics[2]  # of the gradient's norm: a bias before a batch norm has only rounding for one
+        errors.append(max(float((a - b).norm() / a.norm().clamp_min(floor)) for a, b in zip(*found, strict=True)))
+        return statistics
+
+    monkeypatch.setattr(Stepper, "gradients", both_ways)
     settings = {"arch": "caps1", "size": 12, "steps": 8, "batch_size": 8, "limit": 64, "entropy_weight": 0.4}
     settings |= {"optimizer": "sgd", "lr": 0.01, "precision": "float32", "validation": 0.01, "data": "sample"}
-    weights = []
-    for on in (True, False):
-        with switch.kernels(on):
-            weights.append(routelens.train(tmp_path / f"{on}.pt", device=HERE, **settings).state_dict())
-    assert_close(*weights, rtol=1e-3, atol=1e-3)
-    assert not torch.equal(*(each["layer1.conv.weight"] for each in weights)), "both runs took the same path"
+    routelens.train(folder / "ckpt.pt", device=HERE, **settings)
+    return sorted(errors)
+
+
+def test_a_short_training_run_agrees_with_and_without_the_kernels(tmp_path, monkeypatch):
+    errors = errors_along_a_training_run(tmp_path, monkeypatch)
+    assert len(errors) == 8 and errors[0] > 0, "both ways took the same path"
+    assert errors[-1] < STEP_TOLERANCE
+
+
+@pytest.mark.parametrize("wrong", ["of_votes", "of_affine", "of_entropy"])
+def test_the_short_training_run_catches_a_gradient_that_is_off_by_one_percent(wrong, tmp_path, monkeypatch):
+    backend = ops.backend(torch.device(HERE))
+    backward = backend.backward
+
+    def faulty(of_entropy, **arguments):
+        backward(of_entropy=of_entropy * (1.01 if wrong == "of_entropy" else 1), **arguments)
+        if wrong in arguments:
+            arguments[wrong] *= 1.01
+
+    monkeypatch.setattr(backend, "backward", faulty)
+    monkeypatch.setattr("routelens.routing.dispatch.trusted", lambda *_: True)  # or the first-use check would catch it
+    errors = errors_along_a_training_run(tmp_path, monkeypatch)
+    assert errors[-1] > STEP_TOLERANCE
 
 
 def test_the_operator_keeps_torchs_rules(device):
