@@ -48,8 +48,8 @@ def suits(votes: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """False under torch.func, forward-mode differentiation and torch.jit.trace, which need ordinary operators."""
+    """False under torch.func, forward-mode differentiation, tracing and export, which need ordinary operators."""
     if torch.compiler.is_compiling():
-        return True
+        return not torch.compiler.is_exporting()
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return type(tensor) in (Tensor, torch.nn.Parameter) and not transformed and not torch.jit.is_tracing()

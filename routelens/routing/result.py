@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import GetAttrKey, register_pytree_node
 
 from routelens.routing.maths import length, normalised_entropy
 from routelens.routing.router import Parents
@@ -59,3 +61,29 @@ class RoutingResult:
     def after(self, iterations: int) -> RoutingResult:
         """The result that the same votes give with fewer iterations."""
         return RoutingResult(self.votes, self.links[:iterations], self.parents[:iterations])
+
+
+def _parts(result: RoutingResult) -> dict[str, Any]:
+    """The tensors that an exported layer returns. Its outputs come first, where a user of ONNX looks for them."""
+    return {
+        "outputs": result.outputs,
+        "logits": [each.logits for each in result.parents if each.logits is not None],
+        "earlier_outputs": [each.poses for each in result.parents[:-1]],
+        "links": result.links,
+        "votes": result.votes.tensor,
+    }
+
+
+def _from_parts(parts: Any, context: None) -> RoutingResult:
+    outputs, logits, earlier_outputs, links, votes = parts
+    steps = zip([*earlier_outputs, outputs], logits or [None] * len(links), strict=True)
+    return RoutingResult(Votes(votes), links, [Parents(*step) for step in steps])
+
+
+register_pytree_node(
+    RoutingResult,
+    lambda result: (list(_parts(result).values()), None),
+    _from_parts,
+    serialized_type_name="routelens.RoutingResult",
+    flatten_with_keys_fn=lambda result: ([(GetAttrKey(name), x) for name, x in _parts(result).items()], None),
+)

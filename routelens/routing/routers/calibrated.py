@@ -58,6 +58,8 @@ class Calibrated(Router):
 
     def settled(self, parents: Parents) -> bool:
         memory: Any = parents.memory
+        if torch.compiler.is_compiling():  # a graph cannot stop early, and `score` holds settled positions still
+            return False
         return memory.settled is not None and bool(memory.settled.all())
 
 
