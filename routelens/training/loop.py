@@ -55,6 +55,7 @@ class Loop:
         tensors = [self.totals, *self.model.state_dict().values()]
         sound = bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
         if sound and recording and self.processes.leads:
+            self.stepper.refit_norms()
             sound = self._record()
         if not self.processes.from_leader(sound):
             self._stop_at_nan()

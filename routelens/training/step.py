@@ -5,17 +5,20 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from routelens.data.batches import TrainingBatches
 from routelens.data.transforms import Augmentation
 from routelens.models import Network
 from routelens.routing import RoutingResult
+from routelens.routing.history import keeping_last_steps
 from routelens.training.losses import total_loss
 from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
 from routelens.training.setup import routing_of
 
 COMPILE_FROM = 5000  # steps; a shorter run would not earn back a compilation of a minute or two
+NORM_IMAGES = 256  # training images for the statistics of batch norm; more did not change the accuracy
 
 
 class Stepper:
@@ -55,6 +58,16 @@ class Stepper:
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule.learning_rate(step)
         self.optimizer.step()
+
+    def refit_norms(self) -> None:
+        """Measure the batch norms' statistics afresh. Their running means lag behind weights that still move.
+
+        Training never reads these statistics, so this changes no later step.
+        """
+        share = self.processes.share(self.settings.batch_size)
+        count = min(-(-NORM_IMAGES // (share.stop - share.start)), self.batches.steps_per_epoch)
+        with keeping_last_steps(1), torch.autocast(self.processes.device.type, torch.bfloat16, enabled=self.bfloat16):
+            update_bn((self._inputs(step, share) for step in range(count)), self.model)
 
     def first_fault(self, step: int) -> str:
         """Where a value that is not finite first appears in `step`, whose gradients have just been set."""

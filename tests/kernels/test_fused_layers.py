@@ -50,6 +50,16 @@ def test_a_folded_norm_is_torchs_batch_norm(device, symmetry, selu, training):
     assert isinstance(layer(poses), FusedResult) and layer(poses).votes.selu == selu
 
 
+def test_a_folded_norm_without_momentum_averages_its_batches():
+    layer = routelens.ConvCapsules(4, 3, 3, dim=7)
+    layer.norm.momentum = None
+    reference = copy.deepcopy(layer).double()
+    for poses in torch.randn(3, 2, 4, 4, 5, 4):
+        assert layer(poses).votes.affine is not None
+        reference(poses.double())
+    assert_close(list(layer.buffers()), list(reference.float().buffers()))
+
+
 def test_second_derivatives_through_a_folded_norm():
     def curvature(layer, poses):
         (slope,) = torch.autograd.grad(loss_of(layer(poses)), poses, create_graph=True)

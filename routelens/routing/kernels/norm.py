@@ -14,7 +14,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def can_fold(norm: Any, nonlinearity: nn.Module) -> bool:
     stock = type(norm) in (nn.BatchNorm2d, nn.BatchNorm3d) and type(nonlinearity) in (nn.Identity, nn.SELU)
-    return stock and norm.affine and norm.track_running_stats and norm.momentum is not None
+    return stock and norm.affine and norm.track_running_stats
 
 
 def folded(norm: Any, features: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,9 +24,11 @@ def folded(norm: Any, features: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         features, mean, variance = _moments(features)
         count = features.numel() // features.shape[1]
         with torch.no_grad():
-            norm.running_mean.lerp_((mean + bias).to(norm.running_mean), norm.momentum)
-            norm.running_var.lerp_((variance * count / max(count - 1, 1)).to(norm.running_var), norm.momentum)
             norm.num_batches_tracked += 1
+            # Without a momentum, torch keeps the plain mean over all batches.
+            share = 1 / norm.num_batches_tracked.to(norm.running_mean) if norm.momentum is None else norm.momentum
+            norm.running_mean.lerp_((mean + bias).to(norm.running_mean), share)
+            norm.running_var.lerp_((variance * count / max(count - 1, 1)).to(norm.running_var), share)
         mean = mean + 0 * bias.float()  # the batch's mean takes the bias away again, so its gradient is 0
     return features, torch.stack([mean, norm.weight.float() * (variance + norm.eps).rsqrt(), norm.bias.float()])
 
