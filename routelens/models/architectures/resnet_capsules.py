@@ -1,5 +1,6 @@
 """P2's network: ResNet-34 and a capsule head, whose form follows the paper that the router came from."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from routelens.models.layers import DenseCapsules
 from routelens.models.network import Capsules, Network
 from routelens.models.parts import ActivationReadout, AsCapsules, Decoder, resnet
 from routelens.models.registry import architecture
+from routelens.models.rescaled import RescaledCapsules, accept_plain_weights
 from routelens.routing import Routing
 
 FEATURES, TYPES, DIM = 512, 32, 16
@@ -62,11 +64,28 @@ def resnet34_caps(
             inputs = width
     outputs = {f"layer{number}": TYPES for number in range(1, capsule_layers)} | {"classes": len(task.classes)}
     options = LAYER_OPTIONS.get(routing.router, {})
-    return Network(
+    layer: Any = DenseCapsules if capsule_layers == 1 else partial(RescaledCapsules, gain=_gain(routing))
+    network = Network(
         task,
         nn.Sequential(*features, Primary(routing.router, regroup)),
-        {name: DenseCapsules(TYPES, DIM, count, DIM, routing, **options) for name, count in outputs.items()},
+        {name: layer(TYPES, DIM, count, DIM, routing, **options) for name, count in outputs.items()},
         ActivationReadout(),
         scores_are_lengths=routing.router_class.bounded_length,
         decoder=Decoder(task) if decoder else None,
     )
+    if capsule_layers > 1:
+        network.register_load_state_dict_pre_hook(accept_plain_weights)
+    return network
+
+
+def _gain(routing: Routing) -> float:
+    """The scale of a stacked layer's inputs, chosen on validation images of MNIST.
+
+    It is low enough for the links to start soft, because a stack whose links start sharp stays at chance.
+    """
+    gains = {
+        "em": 0.2,  # The votes then spread less than EM's ε.
+        "attention": 3 / max(routing.iterations, 3),  # Its outputs grow with every iteration.
+        "sda": 8.0,  # Nearly every vote then reaches its cap, so that no output is nearer for having a shorter vote.
+    }
+    return gains.get(routing.router, 4.0 if routing.router_class.bounded_length else 1.0)
