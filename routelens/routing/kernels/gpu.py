@@ -134,12 +134,15 @@ def forward_kernel(
     q, s = _first_sum(total, initial + here, real, OUTPUTS, STARTED)
     if recorded > 0:
         tl.store(vote_sums + here, total, real)
+    # The record begins at step `skipped`.
+    skipped = iterations - recorded
+    poses -= skipped * count.to(tl.int64) * CHANNELS
+    links -= skipped * count.to(tl.int64) * (INPUTS * OUTPUTS)
     nats = tl.zeros([ROWS, 1, 1], tl.float32)
     step = 1
     while step < iterations:
-        slot = step - (iterations - recorded)  # this step's place in the record, which is negative if it has none
-        if slot > 0:
-            tl.store(poses + (slot - 1) * count.to(tl.int64) * CHANNELS + here, maths.output(s, RULE), real)
+        if step > skipped:
+            tl.store(poses + (step - 1) * count.to(tl.int64) * CHANNELS + here, maths.output(s, RULE), real)
         q = maths.next_query(q, s, gain, RULE)
         s = s if RULE == "attention" else tl.zeros_like(s)
         for first in tl.range(0, INPUTS, ROWS, num_stages=2):
@@ -149,15 +152,15 @@ def forward_kernel(
             row, j = first + tl.arange(0, ROWS)[:, None, None], tl.arange(0, OUTPUTS_PADDED)[None, :, None]
             if step == iterations - 1:
                 nats += tl.where(row < INPUTS, maths.entropy(c, logits, partition), 0.0)
-            if slot >= 0:
-                place = ((slot * count.to(tl.int64) + position) * INPUTS + row) * OUTPUTS + j
+            if step >= skipped:
+                place = ((step * count.to(tl.int64) + position) * INPUTS + row) * OUTPUTS + j
                 tl.store(links + place, c, (row < INPUTS) & (j < OUTPUTS))
         step += 1
     v = maths.output(s, RULE)
     tl.store(outputs + here, v, real)
     tl.store(entropy + position, tl.sum(nats))
     if recorded > 0:
-        tl.store(poses + (recorded - 1) * count.to(tl.int64) * CHANNELS + here, v, real)
+        tl.store(poses + (iterations - 1) * count.to(tl.int64) * CHANNELS + here, v, real)
 
 
 @triton.jit
