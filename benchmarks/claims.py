@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from routelens.results.folder import load_results
-from routelens.results.summary import mean_and_interval
+from routelens.studies.results import load_results
+from routelens.studies.summary import mean_and_interval
 
 FIGURES = Path(__file__).parents[1] / "figures"
 FOLDERS = {"faces": "faces-quick-stand-in-data", "both-papers": "both-papers-quick-stand-in-data"}

@@ -1,13 +1,36 @@
 # The public names. Type checkers and editors read this file, and `__init__.py` loads each name from it on first use.
-from .analyses.agreement import agreement as agreement, agreement_by_image as agreement_by_image
-from .analyses.compositionality import compositionality as compositionality
-from .analyses.entropy import entropy as entropy
+from .analyses.agreement import (
+    agreement as agreement,
+    agreement_by_image as agreement_by_image,
+    plot_agreement as plot_agreement,
+    plot_agreement_history as plot_agreement_history,
+)
+from .analyses.analysis import (
+    Analysis as Analysis,
+    analysis_names as analysis_names,
+    register_analysis as register_analysis,
+)
+from .analyses.compositionality import (
+    compositionality as compositionality,
+    plot_compositionality as plot_compositionality,
+)
+from .analyses.entropy import entropy as entropy, plot_entropy as plot_entropy
 from .analyses.evaluation import evaluate as evaluate
-from .analyses.interventions import intervene as intervene, intervene_by_image as intervene_by_image
-from .analyses.measures import mean_tree as mean_tree, measures as measures
-from .analyses.parse_tree import parse_tree as parse_tree
-from .analyses.passes import record as record
-from .analyses.polarization import polarization as polarization
+from .analyses.interventions import (
+    intervene as intervene,
+    intervene_by_image as intervene_by_image,
+    plot_interventions as plot_interventions,
+)
+from .analyses.mean_tree import mean_tree as mean_tree, plot_mean_tree as plot_mean_tree
+from .analyses.measures import (
+    measures as measures,
+    plot_measures as plot_measures,
+    steady_state_residual as steady_state_residual,
+)
+from .analyses.parse_tree import ParseTree as ParseTree, parse_tree as parse_tree, plot_parse_trees as plot_parse_trees
+from .analyses.polarization import plot_polarization as plot_polarization, polarization as polarization
+from .analyses.result import Result as Result, Results as Results
+from .analyses.runner import analyze as analyze
 from .capture import (
     adapt as adapt,
     capture as capture,
@@ -16,11 +39,14 @@ from .capture import (
     mark as mark,
     save_trace as save_trace,
 )
+from .capture.captured import CapturedBatch as CapturedBatch
+from .capture.opening import record as record
+from .capture.trace import LayerTrace as LayerTrace
 from .checks import Finding as Finding, check as check
 from .data.batches import Batches as Batches
 from .data.sources import load_data as load_data
-from .errors import InputError as InputError, JobError as JobError
-from .metrics.steady_state import steady_state_residual as steady_state_residual
+from .drawing import figure_style as figure_style, save_figure as save_figure
+from .errors import InputError as InputError, JobError as JobError, NotApplicable as NotApplicable
 from .models import (
     ConvCapsules as ConvCapsules,
     DenseCapsules as DenseCapsules,
@@ -31,17 +57,7 @@ from .models import (
 from .models.checkpoint import load as load, save as save
 from .parts.folder import swap_faces as swap_faces
 from .parts.swap import swap_parts as swap_parts
-from .plots.agreement import plot_agreement as plot_agreement, plot_agreement_history as plot_agreement_history
-from .plots.compositionality import plot_compositionality as plot_compositionality
-from .plots.entropy import plot_entropy as plot_entropy
-from .plots.interventions import plot_interventions as plot_interventions
-from .plots.measures import plot_measures as plot_measures
-from .plots.parse_tree import plot_mean_tree as plot_mean_tree, plot_parse_trees as plot_parse_trees
-from .plots.polarization import plot_polarization as plot_polarization
-from .plots.study import plot_study as plot_study
-from .plots.style import figure_style as figure_style, save_figure as save_figure
 from .report.build import build_report as build_report
-from .results.folder import load_results as load_results
 from .routing import (
     Children as Children,
     Parents as Parents,
@@ -52,6 +68,9 @@ from .routing import (
     route as route,
 )
 from .routing.maths import squash as squash
+from .studies.figure import plot_study as plot_study
+from .studies.reproduce import reproduce as reproduce
+from .studies.results import load_results as load_results
 from .training.train import train as train
 
 __version__: str

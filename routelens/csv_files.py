@@ -30,9 +30,16 @@ def write_csv(table: pd.DataFrame, path: Path) -> Path:
 
 
 def read_csv(
-    path: Path, text: Sequence[str] = (), numbers: Sequence[str] = (), maybe_text: Sequence[str] = ()
+    path: Path,
+    text: Sequence[str] = (),
+    numbers: Sequence[str] = (),
+    maybe_text: Sequence[str] = (),
+    other_text: bool = True,
 ) -> pd.DataFrame:
-    """A table that `write_csv` wrote, with the columns `text` and `numbers`. Names such as 0.4 and NA stay names."""
+    """A table that `write_csv` wrote, with the columns `text` and `numbers`. Names such as 0.4 and NA stay names.
+
+    Unless `other_text` is set, a column that is not named as text must hold numbers, or true and false.
+    """
     import pandas as pd
 
     try:
@@ -47,10 +54,10 @@ def read_csv(
         values = pd.to_numeric(table[name], errors="coerce")
         if (odd := table[name][values.isna() & (table[name] != "")]).empty:
             table[name] = values
-        elif name in numbers:
-            raise InputError(f"the column {name} of {path} holds {odd.iloc[0]!r}; write numbers like 1234.5")
-        elif table[name].str.lower().isin(["true", "false"]).all():
+        elif name not in numbers and table[name].str.lower().isin(["true", "false"]).all():
             table[name] = table[name].str.lower() == "true"
+        elif name in numbers or not other_text:
+            raise InputError(f"the column {name} of {path} holds {odd.iloc[0]!r}; write numbers like 1234.5")
     return table
 
 

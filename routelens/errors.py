@@ -8,6 +8,14 @@ class InputError(ValueError):
     """Something that the user gave cannot be used (exit status 2)."""
 
 
+class NotApplicable(InputError):
+    """An analysis cannot be done on this model and data, as accuracy cannot without labels. A report leaves it out."""
+
+
+class NotFinite(InputError):
+    """A model's links or scores hold NaN or infinity."""
+
+
 class JobError(RuntimeError):
     """The input was sound but the job could not finish (exit status 1)."""
 

@@ -19,7 +19,7 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with _blamed_on(path, temporary), temporary.open("wb") as file:
+        with blamed_on(path, temporary), temporary.open("wb") as file:
             yield file
             if durable:
                 file.flush()
@@ -37,7 +37,7 @@ def write_text(path: Path, text: str) -> Path:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Of writers of `path` that were killed. Only its sole writer may call this."""
+    """Delete the temporary files that interrupted writes of `path` left. Only its sole writer may call this."""
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.tmp"):
         leftover.unlink()
 
@@ -48,7 +48,7 @@ def sole_writer(path: Path, *, wait: bool = False) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock_path = path.with_name(f".{path.name}.lock")
     try:
-        with _blamed_on(path.parent, lock_path):
+        with blamed_on(path.parent, lock_path):
             claim = FileLock(lock_path).acquire(blocking=wait)
     except Timeout:
         raise InputError(f"another run is writing {path}; wait for it, or choose another --out") from None
@@ -62,11 +62,11 @@ def sole_writer(path: Path, *, wait: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def _blamed_on(path: Path, hidden: Path) -> Iterator[None]:
+def blamed_on(path: Path, hidden: Path) -> Iterator[None]:
     """A full disk names no file, and a read-only folder one that the user has never heard of."""
     try:
         yield
     except OSError as error:
-        if error.errno and Path(error.filename or hidden).name == hidden.name:
+        if error.errno and Path(error.filename or hidden).name.startswith(hidden.name):
             error.filename = str(path)
         raise

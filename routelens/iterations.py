@@ -9,6 +9,7 @@ from typing import Any
 from routelens.errors import InputError
 
 MAX_ITERATIONS = 1000
+Counts = int | str | Iterable[int] | None
 
 
 def either_spelling(iterations: Any, iters: Any, default: Any = None) -> Any:
@@ -32,6 +33,14 @@ def parse_counts(text: str) -> list[int]:
         checked_counts([low, high])
         counts.update(range(low, high + 1))
     return sorted(counts)
+
+
+def counts_asked(iters: Counts, iterations: Counts) -> list[int] | None:
+    """`iters` and `iterations` are two names for one keyword."""
+    if iters is not None and iterations is not None:
+        raise InputError("iters and iterations mean the same; give only one of them")
+    given = iterations if iters is None else iters
+    return None if given is None else checked_counts(given)
 
 
 def checked_counts(counts: int | str | Iterable[int]) -> list[int]:

@@ -105,7 +105,8 @@ class Settings:
 
     record_every: int | None = setting(None, "Steps between rows of the history; one epoch if not given.", low=1)
     record_limit: int | None = setting(None, "Test on only this many images, except in the last row.", low=1)
-    record_agreement: bool = setting(False, "Record P2's four shares in the history, and draw them.")
+    record: list[str] = setting([], "Analyses to add to the history. Those that a plugin registers always are.")
+    record_agreement: bool = setting(False, "Record the four shares of `agreement` in the history, and draw them.")
 
 
 FIELDS = {each.name: each for each in fields(Settings)}

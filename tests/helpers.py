@@ -1,5 +1,6 @@
 """What several test files need."""
 
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import routelens
+from routelens.analyses.analysis import find_analysis
 from routelens.cli import main
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -43,3 +45,26 @@ def untrained(arch, router="dynamic", size=28, channels=1, classes=10, iteration
 def golden(name):
     with np.load(shared(f"science/golden/{name}.npz")) as file:
         return {key: torch.from_numpy(file[key]) if file[key].ndim else file[key].item() for key in file.files}
+
+
+def captured(model, batches, iters=None, needs=routelens.Analysis.needs):
+    """What an analysis is given: each batch at each iteration count, by rising count."""
+    seen = []
+
+    class Keep(routelens.Analysis):
+        def update(self, batch):
+            seen.append(batch)
+
+    Keep.needs = needs
+    routelens.analyze(model, batches, Keep, iters)
+    return sorted(seen, key=lambda batch: batch.iterations or 0)
+
+
+def measured(analysis, *layers, **options):
+    """The merged `Result` of an analysis on some `LayerTrace`s, each a batch of the same layer."""
+    first, *others = (routelens.analyze({"layer": each}, None, analysis, **options)[analysis] for each in layers)
+    return reduce(routelens.Result.merge, others, first)
+
+
+def sentence(analysis, table):
+    return find_analysis(analysis)().summary(table)

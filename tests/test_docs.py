@@ -14,6 +14,7 @@ from helpers import run_cli, shared
 from PIL import Image
 
 import routelens
+from routelens.analyses.analysis import ANALYSES
 from routelens.cli import cli
 from routelens.data.sources import find_data
 from routelens.parts.landmark_model import DEBIAN_COPY
@@ -21,7 +22,7 @@ from routelens.routing import ROUTERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-COMMAND = rf"^ *(?:torchrun [^\n]*-m )?routelens ((?:{'|'.join(cli.commands)})\b[^\n]*)"
+COMMAND = rf"^ *(?:torchrun [^\n]*-m )?routelens ((?:{'|'.join(cli.commands)}|largest-link)\b[^\n]*)"
 EXAMPLE = re.compile(rf"```(python|toml)\n(.*?)```|{COMMAND}", re.DOTALL | re.MULTILINE)
 SHORT_RUN = ["--steps", 2, "--batch-size", 4, "--limit", 32, "--validation", 0.01, "--overwrite", "--device", "cpu"]
 NET = """
@@ -90,6 +91,7 @@ def names(checkpoint, tmp_path, monkeypatch):
         },
     }
     ROUTERS.pop("cosine", None)
+    ANALYSES.pop("largest-link", None)
 
 
 @pytest.fixture(scope="module")

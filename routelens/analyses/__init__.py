@@ -1,1 +1,1 @@
-"""Each analysis takes a model and batches of images, and returns a DataFrame."""
+"""One file for each analysis, with its measure, table, figure and sentence. `runner.analyze` feeds them all."""

@@ -1,75 +1,187 @@
-"""P2's Figure 1: does routing decide anything that the plain sum of votes had not?"""
+"""Paik et al.'s Figure 1: does routing decide anything that the model had not decided before it?"""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import Tensor
 
-from routelens.analyses.evaluation import check_labels
-from routelens.analyses.passes import Counts, Pass, Tally, passes
-from routelens.errors import InputError
-from routelens.metrics.agreement import four_shares, initial_class, link_class, winner
+from routelens.analyses.analysis import Analysis, register_analysis
+from routelens.analyses.figures import draw_saved
+from routelens.analyses.runner import analyze
+from routelens.analyses.sums import Sums
+from routelens.capture.adapter import BEFORE_ROUTING, LINKS, OUTPUTS
+from routelens.capture.captured import CapturedBatch
+from routelens.capture.opening import Model
+from routelens.capture.scores import NO_ANSWER, best_classes, label_names
+from routelens.drawing import (
+    COLUMN_WIDTH,
+    AnyFigure,
+    add_caption,
+    canvas,
+    colour,
+    figure_style,
+    line_style,
+)
+from routelens.errors import NotApplicable
+from routelens.iterations import Counts
+from routelens.routing.maths import best_position, length
 
-ANSWERS = ["label", "initial", "link", "routed"]
+SHARES = {
+    "both": "both right",
+    "initial_only": "only initial activation",
+    "link_only": "only link strength",
+    "neither": "neither right",
+}
 
 
-def agreement(model: nn.Module, batches: Iterable[Any] | None = None, iters: Counts = None) -> pd.DataFrame:
-    """P2's four shares for each iteration count, and the share of images whose class routing changes."""
-    return summarise_answers(agreement_by_image(model, batches, iters))
+@register_analysis("agreement")
+class Agreement(Analysis):
+    """The class before routing against the class that the links point to.
 
+    Two classifiers are read from the last routed layer. One takes the class capsule that is most active before any
+    routing, and the other the class that receives the largest sum of links.
+    """
 
-def agreement_by_image(model: nn.Module, batches: Iterable[Any] | None = None, iters: Counts = None) -> pd.DataFrame:
-    """Each image's label, and its class by the vote sum, by the links, and by the routed capsules (-1: a tie)."""
-    return Answers().over(passes(model, batches, iters, vote_sums=True)).table()
+    title = "Before and after routing"
+    needs = frozenset([LINKS, OUTPUTS, BEFORE_ROUTING])
+    keys = ("iterations",)
+    columns = {
+        "images": "",
+        "both": "share of images that both get right",
+        "initial_only": "only the capsules before routing",
+        "link_only": "only the links",
+        "neither": "",
+        "changed": "share whose class routing changes",
+        "corrected": "from wrong to right",
+        "spoiled": "from right to wrong",
+    }
+    headline = ("changed", "corrected", "spoiled")
 
+    def __init__(self, every_image: bool = False) -> None:
+        """With `every_image`, the further table lists all images, and not only those whose class routing changes."""
+        self.every_image = every_image
+        self.listed: list[pd.DataFrame] = []
+        self.counts = Sums()
 
-class Answers(Tally):
-    def __init__(self) -> None:
-        self.runs: dict[int, list[list[int]]] = {}
+    def update(self, batch: CapturedBatch) -> None:
+        found = _answers(batch)
+        before, linked, after = (found[name] == found["label"] for name in ("initial", "link", "routed"))
+        changed = found["routed"] != found["initial"]
+        cases = [before & linked, before & ~linked, ~before & linked, ~before & ~linked]
+        counts = [len(batch), *map(np.sum, [*cases, changed, after & ~before, before & ~after])]
+        self.counts.add(**dict(zip(self.columns, counts, strict=True)))
+        rows = np.ones_like(changed) if self.every_image else changed
+        self.listed.append(pd.DataFrame({name: values[rows] for name, values in found.items()}))
 
-    def update(self, each: Pass) -> None:
-        rows = answers(each).tolist()
-        self.runs.setdefault(each.iterations or [*each.trace.values()][-1].iterations, []).extend(rows)
+    def merge(self, other: Self) -> None:
+        self.counts.add(**other.counts)
+        self.listed += other.listed
 
     def table(self) -> pd.DataFrame:
-        tables = [pd.DataFrame(rows, columns=ANSWERS).assign(iterations=count) for count, rows in self.runs.items()]
-        return pd.concat(tables).rename_axis("image").reset_index()[["iterations", "image", *ANSWERS]]
+        images = int(self.counts["images"])
+        return pd.DataFrame([{name: float(count) / images for name, count in self.counts.items()} | {"images": images}])
 
+    def details(self) -> dict[str, pd.DataFrame]:
+        return {"agreement_changed": pd.concat(self.listed)}
 
-def answers(each: Pass) -> torch.Tensor:
-    """[batch, ANSWERS], from the last routed layer."""
-    labels = each.required_labels("agreement")
-    name, layer = [*each.trace.items()][-1]
-    if layer.vote_sums is None:
-        raise InputError(f"agreement needs a vote from each input for each class, and layer {name} showed none")
-    # Where the outputs are not squashed, their lengths mean nothing, and the model's own answer stands in.
-    routed = each.scores if layer.activations is None else layer.activations
-    outputs = layer.links[-1].shape[-1]
-    known = routed
-    with suppress(InputError):
-        known = each.scores
-    if known.shape[-1] != outputs:
-        raise InputError(
-            f"agreement needs a class layer, but the last routed layer, {name}, has {outputs} outputs "
-            f"for {known.shape[-1]} classes"
+    def summary(self, table: pd.DataFrame) -> str:
+        last = table.iloc[-1]
+        return (
+            f"Before routing, the class capsules get {last.both + last.initial_only:.1%} of images right, and "
+            f"the links alone {last.both + last.link_only:.1%}; routing changes the class of {last.changed:.1%}, "
+            f"correcting {last.corrected:.1%} and spoiling {last.spoiled:.1%}."
         )
-    check_labels(labels, outputs)
-    classes = [initial_class(layer.vote_sums), link_class(layer.links[-1]), winner(routed)]
-    return torch.stack([labels, *classes], 1)
+
+    def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
+        return COLUMN_WIDTH, 2.6 if len(table) > 1 else 1.8
+
+    def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
+        if len(table) > 1:
+            return _lines(table, "iterations", figure)
+        axes = figure.subplots()
+        values = table.iloc[0][list(SHARES)]
+        bars = axes.barh(list(SHARES.values()), values, color=list(map(colour, range(4))))
+        axes.bar_label(bars, [f"{share:.2%}" for share in values], padding=2, fontsize="small")
+        axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], xlabel="share of images")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.invert_yaxis()
 
 
-def summarise_answers(by_image: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "iterations": count,
-            "images": len(run),
-            **four_shares(*(torch.tensor(run[name].to_numpy()) for name in ("label", "initial", "link"))),
-            "changed": (run.routed != run.initial).mean(),
-            "corrected": ((run.routed == run.label) & (run.initial != run.label)).mean(),
-            "spoiled": ((run.routed != run.label) & (run.initial == run.label)).mean(),
-        }
-        for count, run in by_image.groupby("iterations")
-    )
+def _answers(batch: CapturedBatch) -> dict[str, np.ndarray]:
+    """Each image's label, and its class before routing, by the links, and after routing."""
+    labels = batch.required_labels()
+    name, layer = [*batch.trace.items()][-1]
+    if layer.vote_sums is None:
+        raise NotApplicable(f"agreement needs a vote from each input for each class, and layer {name} showed none")
+    # Where the outputs are not squashed, their lengths mean nothing, and the model's own answer stands in.
+    routed = batch.scores if layer.activations is None else layer.activations
+    outputs, scores = layer.links[-1].shape[-1], routed
+    with suppress(NotApplicable):
+        scores = batch.scores
+    if scores.shape[-1] != outputs:
+        raise NotApplicable(
+            f"agreement needs a class layer, but the last routed layer, {name}, has {outputs} outputs "
+            f"for {scores.shape[-1]} classes"
+        )
+    if (best_position(scores).argmax(-1) != best_position(routed).argmax(-1)).any():
+        batch.model.note("Agreement goes by the class capsules' activations, which this model's own answers do not.")
+    initial = length(layer.vote_sums) if layer.first_scores is None else layer.first_scores
+    found = {"initial": initial, "link": layer.links[-1].sum(-2), "routed": routed}
+    known = {"image": batch.examples, "label": label_names(labels, outputs)}
+    return known | {key: winners(each, labels) for key, each in found.items()}
+
+
+def winners(scores: Tensor, labels: Tensor | None = None) -> np.ndarray:
+    """The best class of [batch, *positions, classes], or as many as there are `labels`. A tie is no answer."""
+    scores = best_position(scores)
+    tied = torch.isclose(scores, scores.amax(-1, keepdim=True), rtol=1e-6, atol=0)
+    several = labels is not None and labels.ndim > 1
+    no_answer = tied.all(-1) if several else tied.sum(-1) > 1
+    return np.where(no_answer.numpy(force=True), NO_ANSWER, best_classes(scores, labels))
+
+
+def agreement(
+    model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
+) -> pd.DataFrame:
+    """How often the class capsules before routing, and the links, each pick the right class.
+
+    The arguments are those of `analyze`.
+    """
+    return analyze(model, batches, "agreement", iters, by=by, **options)["agreement"].table
+
+
+def agreement_by_image(model: Model, batches: Any = None, iters: Counts = None, **options: Any) -> pd.DataFrame:
+    """Each image's label, and its class before routing, by the links, and after routing (-1: a tie)."""
+    results = analyze(model, batches, "agreement", iters, every_image=True, **options)
+    return results["agreement"].details["agreement_changed"]
+
+
+def plot_agreement(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    """Bars for one iteration count, or lines for a sweep. Stacked tables get a panel each."""
+    return draw_saved(Agreement(), table, caption, figure)
+
+
+@figure_style()
+def plot_agreement_history(history: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    """Paik et al.'s Figure 1, from the history of a run with `record_agreement`."""
+    _lines(history, "epoch", figure := canvas(figure, COLUMN_WIDTH, 2.6))
+    add_caption(figure, caption)
+    return figure
+
+
+def _lines(table: pd.DataFrame, along: str, figure: AnyFigure) -> None:
+    axes = figure.subplots()
+    for index, (column, label) in enumerate(SHARES.items()):
+        axes.plot(table[along], table[column], label=label, markevery=-(-len(table) // 20), **line_style(index))
+    # Three of the shares end near 1%, where a linear axis would lay them on top of each other.
+    axes.set_yscale("symlog", linthresh=0.001, linscale=0.4)
+    axes.set_yticks([0, 0.001, 0.01, 0.1, 1], ["0", "0.1%", "1%", "10%", "100%"])
+    axes.set(xlabel=along, ylabel="share of images", ylim=(-0.0002, 1.4))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=along == "iterations", steps=[1, 2, 5, 10]))
+    figure.legend(loc="outside lower center", ncols=2)

@@ -1,6 +1,8 @@
-"""P1's test: does a model's face score fall when the parts of a face change places?"""
+"""Venkataraman et al.'s test: does a model's face score fall when the parts of a face change places?"""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+import textwrap
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -8,23 +10,81 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.axes import Axes
 from torch import Tensor, nn
 
-from routelens.analyses.entropy import Entropies
-from routelens.analyses.passes import passes, vet_links
-from routelens.capture.wrappers import require_module
+from routelens.analyses.analysis import Analysis
+from routelens.analyses.evaluation import ClassScores
+from routelens.analyses.runner import analyze
+from routelens.capture.opening import adapter_for
 from routelens.data.dataset import at_most
-from routelens.data.folders import list_folder
 from routelens.data.images import decode_all
-from routelens.data.sources import find_data
+from routelens.drawing import (
+    PAGE_WIDTH,
+    AnyFigure,
+    add_caption,
+    canvas,
+    figure_style,
+    line_style,
+    literal,
+)
 from routelens.errors import InputError
-from routelens.models import Network, capsule_layers
-from routelens.models.wrapping import unwrapped
 from routelens.parts.face_parts import PARTS, parse_pairs
+from routelens.parts.held_out import held_out_faces
 from routelens.parts.layout import CONTROLS, FOLDERS, counterpart
 from routelens.parts.manifest import read_swapped
-from routelens.parts.provenance import face_label, find_in_data
+from routelens.parts.provenance import face_label
 from routelens.parts.statistics import compare
+
+CONTROL_LABELS = {"intact": "intact", "in_place": "in place", "donor": "donor", "blanked": "blanked"}
+
+
+class SwappedFaces(Analysis):
+    """How far the face score falls when parts are swapped, against controls.
+
+    A model that responds to the arrangement of parts scores a face lower once they change places. The controls have
+    the same parts pasted back in place, another person's parts, or blanks.
+    """
+
+    name = file_name = "compositionality"
+    title = "Swapped faces"
+    keys = ("measure", "control")
+    columns = {
+        "faces": "",
+        "control_mean": "mean on the controls",
+        "swapped_mean": "mean on the swapped faces",
+        "fall": "their difference, as a share of the first",
+        "auroc": "chance that a control outscores a swapped face",
+    }
+    headline = ("fall", "auroc")
+    one_count = True
+
+    def __init__(self, scored: pd.DataFrame, seed: int = 0) -> None:
+        """It brings its own images, so it is made from the table of `score_faces`, and is not registered."""
+        self.scored, self.seed = scored, seed
+
+    def table(self) -> pd.DataFrame:
+        return summarise(self.scored, self.seed)
+
+    def summary(self, table: pd.DataFrame) -> str:
+        rows = table[table.measure == "score"].set_index("control")
+        intact, in_place = rows.loc["intact"], rows.loc["in_place"]
+        unseen = "" if intact.held_out == "yes" else " These faces are not known to be held out."
+        fall, auroc = f"{intact.fall:.1%}", f"{in_place.auroc:.2f}"
+        if pd.notna(intact.fall_low):  # the faces of one person give no interval
+            fall += f" (95% interval {intact.fall_low:z.1%} to {intact.fall_high:.1%})"
+            auroc += f" ({in_place.auroc_low:.2f} to {in_place.auroc_high:.2f})"
+        return (
+            f"Swapping the parts of {intact.faces:,} faces takes the softmax output for the face class from "
+            f"{intact.control_mean:.3f} to {intact.swapped_mean:.3f}, a fall of {fall}. Against the same parts pasted "
+            f"back in place, the AUROC is {auroc}, where 0.5 is no response.{unseen}"
+        )
+
+    def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
+        return PAGE_WIDTH, 3.0
+
+    def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
+        plot_compositionality(table, figure=figure)
 
 
 def compositionality(model: nn.Module, swapped: str | Path, *, seed: int = 0, **options: Any) -> pd.DataFrame:
@@ -47,100 +107,42 @@ def score_faces(
 
     A model of your own gets RGB floats from 0 to 1, resized to `size`, and must return [batch, classes] scores.
     """
-    require_module(model)
-    folder = Path(swapped)
+    live, folder = adapter_for(model).live(), Path(swapped)
     faces = read_swapped(folder)
     if not (folder / FOLDERS["intact"]).is_dir():
         raise InputError(f"{folder} has no controls to compare with; run swap-faces without --no-controls")
-    training = _training_folder(model, data, all_faces)
-    faces, found_in, held_out = _unseen(faces, training, all_faces)
-    if training and held_out == "yes" and not _trained_on(unwrapped(model), training):
-        held_out = "unknown"
+    faces, found_in, held_out = held_out_faces(faces, live.info, live.classes.names, data, all_faces)
     faces = faces.iloc[at_most(np.arange(len(faces)), limit)]
-    shape = model.task.image_shape[1:] if isinstance(model, Network) else (size, size) if size else None
+    shape = live.task.image_shape[1:] if live.task else (size, size) if size else None
 
-    tables, entropies = [], Entropies()
+    tables, entropy_sum = [], np.nan
     for kind in (*CONTROLS, "swapped"):
         rows = faces[faces.donor != ""] if kind == "donor" else faces
         if rows.empty:
             continue
         images = decode_all([folder / counterpart(output, kind) for output in rows.output], shape, "Reading faces")
-        scores = _scores(model, _batches(images, batch_size), entropies if kind == "intact" else None)
-        if scores.ndim != 2 or scores.shape[1] < 2 or not scores.isfinite().all():
+        wanted = {"scores": ClassScores, **({"entropy": "entropy"} if kind == "intact" else {})}
+        results = analyze(live, torch.from_numpy(images).split(batch_size), wanted, skip=True)
+        if "scores" in results.left_out:
+            raise InputError(results.left_out["scores"])
+        scores = ClassScores.matrix(results["scores"].table)
+        if scores.shape[1] < 2 or not scores.isfinite().all():
             raise InputError("the model must return finite scores of shape [batch, classes], for 2 or more classes")
-        classes = model.task.classes if isinstance(model, Network) else tuple(map(str, range(scores.shape[1])))
+        classes = live.classes.names or tuple(map(str, range(scores.shape[1])))
         label = face_label(classes, face_class, found_in)
-        measures = _measures(scores.cpu().double(), label, getattr(model, "scores_are_lengths", False))
+        measures = _measures(scores, label, live.scores_are_lengths)
         tables.append(rows[["output", "identity", "pairs"]].assign(kind=kind, **measures))
+        if "entropy" in results:
+            entropy_sum = results["entropy"].table.entropy_sum.iloc[0]
     scored = pd.concat(tables, ignore_index=True)
-    entropy_sum = entropies.table().entropy_sum.iloc[0] if entropies.runs else np.nan
     return scored.assign(face_class=classes[label], held_out=held_out, entropy=entropy_sum)
-
-
-def _scores(model: nn.Module, batches: Iterator[Tensor], entropies: Entropies | None) -> Tensor:
-    scores = []
-    # Someone else's model is traced in any case, and may turn out to have no routing.
-    for each in passes(model, batches, links=entropies is not None and bool(capsule_layers(model))):
-        scores.append(each.scores)
-        if entropies is not None:
-            vet_links(model, each.trace)
-            entropies.update(each)
-    return torch.cat(scores)
-
-
-def _training_folder(model: nn.Module, data: str | Path | None, all_faces: bool) -> Path | None:
-    if not data and isinstance(model, Network) and (recorded := model.info.get("data_path")):
-        if Path(recorded).exists():
-            data = recorded
-        elif not all_faces:
-            raise InputError(
-                f"the model was trained on {recorded}, which is not there now; give --data so that its "
-                "training faces can be left out, or --all-faces"
-            )
-    found = find_data(Path(data)) if data else None
-    if not found or found.format != "folder":
-        return None
-    if isinstance(model, Network) and "data_path" in model.info:
-        classes = list_folder(found.path).classes
-        if classes != tuple(model.task.classes):
-            raise InputError(
-                f"{found.path} is not the folder that the model trained on: its classes are {', '.join(classes)}, "
-                f"and the model's are {', '.join(model.task.classes)}"
-            )
-    return found.path
-
-
-def _trained_on(model: nn.Module, folder: Path) -> bool:
-    """Only a checkpoint of `train` can tell: the folder is the one that it names, or holds the same images."""
-    if not isinstance(model, Network) or "data_path" not in model.info:
-        return False
-    if folder.resolve() == Path(model.info["data_path"]).resolve():
-        return True
-    return find_data(folder).read("train", model.info["settings"]["size"]).digest == model.info["data_digest"]
-
-
-def _unseen(faces: pd.DataFrame, data: Path | None, all_faces: bool) -> tuple[pd.DataFrame, set[str], str]:
-    """The faces to score, the classes that hold them, and whether they are known to be held out."""
-    if data is None:
-        return faces, set(), "unknown"
-    matches = find_in_data(faces, data)
-    trained_on = faces.index.isin(matches.index[matches.split == "train"])
-    if all_faces and trained_on.any():
-        return faces, set(matches.class_name), "no"
-    if trained_on.all():
-        raise InputError(f"the model trained on all {len(faces):,} faces; swap its test faces, or give --all-faces")
-    return faces[~trained_on], set(matches.class_name), "yes"
-
-
-def _batches(images: np.ndarray, batch_size: int) -> Iterator[Tensor]:
-    return (batch / 255 for batch in torch.from_numpy(images).split(batch_size))
 
 
 def _measures(scores: Tensor, label: int, are_lengths: bool) -> dict[str, Any]:
     others = torch.cat([scores[:, :label], scores[:, label + 1 :]], dim=1)
     log_odds = scores[:, label] - others.logsumexp(dim=1)
     return {
-        "score": log_odds.sigmoid().numpy(),  # the softmax output, which is P1's face activation
+        "score": log_odds.sigmoid().numpy(),  # the softmax output, which is Venkataraman et al.'s face activation
         "log_odds": log_odds.numpy(),
         "length": scores[:, label].numpy() if are_lengths else np.nan,
     }
@@ -172,3 +174,57 @@ def summarise_by_pair(scored: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
         if any(chosen):
             tables[":".join(pair)] = summarise(scored[chosen], seed)
     return pd.concat(tables, names=["pair"]).reset_index("pair").reset_index(drop=True)
+
+
+@figure_style()
+def plot_compositionality(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    """One point for each model, with its 95% interval. Models of one `group` look alike."""
+    table = pd.DataFrame({"model": "model", "collapsed": False} | dict(table[table.measure == "score"]))
+    groups = list(table.groupby("group" if "group" in table else "model", sort=False))
+    figure = canvas(figure, PAGE_WIDTH, 2.9 + 0.07 * len(groups))
+    routed, unrouted, controls = figure.subplots(1, 3, width_ratios=(4, 1, 5))
+    unrouted.sharey(routed)
+    control_place = table.control.map({name: place for place, name in enumerate(CONTROL_LABELS)})
+    places = control_place + _spread(table.model, 0.85)
+    intact = table[table.control == "intact"]
+    cnn_places = _spread(intact.model[intact.entropy.isna()], 1.2)
+
+    for index, (name, rows) in enumerate(groups):
+        collapsed = int(rows.drop_duplicates("model").collapsed.sum())
+        label = textwrap.fill(str(name) + (f" ({collapsed} collapsed: hollow)" if collapsed else ""), 60)
+        style = line_style(index) | {"linestyle": "none"}
+        controls.plot([], [], label=literal(label), **style)
+        for row_index, row in rows.iterrows():
+            look = style | ({"markerfacecolor": "white"} if row.collapsed else {})
+            _point(controls, places[row_index], row, "auroc", 1, look)
+            if row.control == "intact":
+                has_entropy = pd.notna(row.entropy)
+                axes, x = (routed, row.entropy) if has_entropy else (unrouted, cnn_places[row_index])
+                _point(axes, x, row, "fall", 100, look)
+
+    for axes, level in ((routed, 0), (unrouted, 0), (controls, 0.5)):
+        axes.axhline(level, color="0.7", linewidth=0.6, zorder=0)
+    top = max(1.0, intact.entropy.fillna(0).max())
+    routed.set(xlabel="routing entropy, summed over layers", xlim=(-0.05 * top, 1.05 * top))
+    routed.set_ylabel("fall in face score,\nintact to swapped (%)")
+    unrouted.set(xticks=[], xlim=(-1, 1), xlabel="no routing", visible=not cnn_places.empty)
+    unrouted.tick_params(labelleft=False)
+    controls.set_xticks(range(len(CONTROL_LABELS)), list(CONTROL_LABELS.values()))
+    controls.set(xlabel="control", ylabel="AUROC, control against swapped", xlim=(-0.5, 3.5))
+    controls.set_ylim(top=1.02)
+    for place in (1, 3):
+        controls.axvspan(place - 0.5, place + 0.5, color="0.95", linewidth=0, zorder=-1)
+    figure.legend(loc="outside lower center", ncols=2)
+    add_caption(figure, caption)
+    return figure
+
+
+def _spread(models: pd.Series, width: float) -> pd.Series:
+    """Offsets that set models side by side."""
+    codes, names = pd.factorize(models)
+    return pd.Series(width * ((codes + 0.5) / np.maximum(len(names), 1) - 0.5), index=models.index)
+
+
+def _point(axes: Axes, x: float, row: pd.Series, column: str, scale: float, look: dict[str, Any]) -> None:
+    axes.vlines(x, scale * row[f"{column}_low"], scale * row[f"{column}_high"], color=look["color"], linewidth=0.8)
+    axes.plot(x, scale * row[column], **look)

@@ -1,52 +1,88 @@
 """Accuracy."""
 
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from __future__ import annotations
 
+from typing import Any, Self
+
+import numpy as np
 import pandas as pd
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from routelens.analyses.passes import Counts, Pass, Tally, passes
-from routelens.capture.wrappers import require_module
-from routelens.errors import InputError
-from routelens.models import capsule_layers
-
-
-def evaluate(model: nn.Module, batches: Iterable[Any] | None = None, iters: Counts = None) -> pd.DataFrame:
-    """Accuracy with Wilson's 95% interval, one row for each iteration count."""
-    require_module(model)
-    own_count = max((layer.routing.iterations for layer in capsule_layers(model).values()), default=None)
-    return Accuracy(own_count).over(passes(model, batches, iters, links=False)).table()
+from routelens.analyses.analysis import Analysis, register_analysis
+from routelens.analyses.runner import analyze
+from routelens.capture.adapter import OUTPUTS
+from routelens.capture.captured import CapturedBatch
+from routelens.capture.opening import Model
+from routelens.iterations import Counts
 
 
-class Accuracy(Tally):
-    def __init__(self, own_count: int | None = None) -> None:
-        self.own_count = own_count  # for passes that neither set a count nor show one
-        self.images: Counter[int | None] = Counter()
-        self.correct: Counter[int | None] = Counter()
+@register_analysis("evaluate")
+class Accuracy(Analysis):
+    """The share of examples that the model gets wholly right."""
 
-    def update(self, each: Pass) -> None:
-        labels, scores = each.required_labels("evaluate"), each.scores
-        count = each.iterations or max((layer.iterations for layer in each.trace.values()), default=self.own_count)
-        if len(scores) != len(labels):
-            raise InputError(f"the model gave scores of shape {list(scores.shape)} for {len(labels)} images")
-        check_labels(labels, scores.shape[-1])
-        if scores.isnan().any():
-            raise InputError("the model's scores are NaN: look for NaN in the images and weights")
-        self.images[count] += len(labels)
-        self.correct[count] += int((scores.argmax(-1) == labels).sum())
+    title = "Accuracy"
+    file_name = "evaluation"
+    needs = frozenset([OUTPUTS])
+    keys = ("iterations",)
+    headline = ("accuracy",)
+
+    def __init__(self) -> None:
+        self.examples = self.correct = 0
+
+    def update(self, batch: CapturedBatch) -> None:
+        self.examples += len(batch)
+        self.correct += int(batch.correct.sum())
+
+    def merge(self, other: Self) -> None:
+        self.examples, self.correct = self.examples + other.examples, self.correct + other.correct
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.examples
 
     def table(self) -> pd.DataFrame:
         from scipy.stats import binomtest  # late: half a second that training does not need
 
-        rows = []
-        for count, total in self.images.items():
-            interval = binomtest(self.correct[count], total).proportion_ci(method="wilson")
-            rows.append((count, total, self.correct[count] / total, interval.low, interval.high))
-        return pd.DataFrame(rows, columns=["iterations", "images", "accuracy", "accuracy_low", "accuracy_high"])
+        interval = binomtest(self.correct, self.examples).proportion_ci(method="wilson")
+        row = (self.examples, self.accuracy, interval.low, interval.high)
+        return pd.DataFrame([row], columns=["images", "accuracy", "accuracy_low", "accuracy_high"])
+
+    def summary(self, table: pd.DataFrame) -> str:
+        last = table.iloc[-1]
+        return (
+            f"Accuracy is {last.accuracy:.1%} on {last.images:,.0f} images "
+            f"(95% interval {last.accuracy_low:.1%} to {last.accuracy_high:.1%})."
+        )
 
 
-def check_labels(labels: Tensor, classes: int) -> None:
-    if (outside := labels[(labels < 0) | (labels >= classes)]).numel():
-        raise InputError(f"the data has the label {int(outside[0])}, but the model has only classes 0..{classes - 1}")
+class ClassScores(Analysis):
+    """Every example's scores and answer, for measures that need them all at once."""
+
+    needs = frozenset([OUTPUTS])
+
+    def __init__(self) -> None:
+        self.batches: list[tuple[np.ndarray, np.ndarray, Tensor]] = []
+
+    def update(self, batch: CapturedBatch) -> None:
+        self.batches.append((batch.examples, batch.predictions, batch.scores.cpu().double()))
+
+    def table(self) -> pd.DataFrame:
+        """A column for each class's score, named by its number."""
+        examples, predictions, scores = (np.concatenate(each) for each in zip(*self.batches, strict=True))
+        return pd.DataFrame(scores).assign(example=examples, prediction=predictions).sort_values("example")
+
+    @staticmethod
+    def matrix(table: pd.DataFrame) -> Tensor:
+        """The scores [example, classes] in its table."""
+        return torch.tensor(table.drop(columns=["iterations", "example", "prediction"]).to_numpy())
+
+
+def evaluate(
+    model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
+) -> pd.DataFrame:
+    """Accuracy with Wilson's 95% interval, one row for each iteration count.
+
+    The arguments are those of `analyze`.
+    """
+    return analyze(model, batches, "evaluate", iters, by=by, **options)["evaluate"].table

@@ -1,146 +1,202 @@
 """Does routing matter here? Replace the links of a trained model, and see what its answers do."""
 
-import logging
-from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from copy import copy
+from statistics import NormalDist
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor, nn
 
-from routelens.analyses.batching import labelled
-from routelens.analyses.evaluation import check_labels
-from routelens.analyses.passes import Pass
-from routelens.analyses.reference import Reference, learn_reference, uniform_links
-from routelens.analyses.replay import Replay
+from routelens.analyses.analysis import Analysis, register_analysis
+from routelens.analyses.figures import draw_saved
+from routelens.analyses.links.reference import Reference, learn_reference
+from routelens.analyses.links.replacing import LinkReplacer
+from routelens.analyses.runner import analyze
+from routelens.capture.adapter import LINKS, OUTPUTS, RERUNS, Adapter
+from routelens.capture.captured import CapturedBatch
+from routelens.capture.opening import Model
+from routelens.capture.scores import NO_ANSWER
+from routelens.drawing import (
+    COLUMN_WIDTH,
+    AnyFigure,
+    layer_legend,
+    line_style,
+    literal,
+)
 from routelens.errors import InputError, unknown
-from routelens.iterations import checked_counts
-from routelens.metrics.agreement import NO_ANSWER
-from routelens.metrics.paired import paired_interval
-
-log = logging.getLogger("routelens")
 
 KINDS = ("uniform", "matched", "random", "frozen", "shuffled", "hardened")
 NEED_REFERENCE = ("matched", "frozen", "shuffled")
-WHOLE_MODEL = "(all)"
-ROUNDING = 1e-3  # of the largest score
+Z = NormalDist().inv_cdf(0.975)
 
 
-def intervene(model: nn.Module, batches: Iterable[Any], reference: Any = None, **options: Any) -> pd.DataFrame:
-    """One row for each layer and intervention, then for the whole model. `options` are those of `Trial`."""
-    return summarise_trial(intervene_by_image(model, batches, reference, **options))
+@register_analysis("intervene")
+class Interventions(Analysis):
+    """Does routing matter? Replace the links, and measure what changes.
 
+    The trained model is run with other links, and not retrained. Identity: its own, as a control. Uniform:
+    1 / parents. Matched: uniform, scaled to give the layer its usual mean activation. Random: uniform times a draw from
+    0.8 to 1.2. Frozen: the mean links of other images. Shuffled: the links of one other image. Hardened: each child's
+    strongest parent alone, in the last sum.
+    """
 
-def intervene_by_image(model: nn.Module, batches: Iterable[Any], reference: Any = None, **options: Any) -> pd.DataFrame:
-    """Each image's class before and after each intervention (-1: its scores were not finite)."""
-    trial = Trial(model, reference, **options)
-    for images, labels in labelled(model, batches):
-        trial.update(Replay(model, images, trial.iterations, trial.seed + trial.seen), labels)
-    if trial.unmatched:
-        log.warning("No matched run: %s", trial.unmatched)
-    if trial.failed_control:
-        log.warning("%s", trial.failed_control)
-    return trial.by_image()
-
-
-class Trial:
-    """`reference` is batches of other images than those scored. Without it, the kinds that need it are left out."""
+    title = "Does routing matter?"
+    file_name = "interventions"
+    needs = frozenset([LINKS, OUTPUTS, RERUNS])
+    keys = ("layer", "intervention")
+    columns = {
+        "accuracy": "with the links replaced",
+        "change": "in accuracy, on the same images",
+        "change_low": "lower end of its paired 95% interval",
+        "change_high": "upper end",
+        "flipped": "share of predictions that change",
+        "score_change": "an image's largest change in a class score, on average",
+    }
+    headline = ("flipped", "change")
+    one_count = True
 
     def __init__(
         self,
-        model: nn.Module,
-        reference: Iterable[Any] | None = None,
-        *,
-        kinds: Iterable[str] | None = None,
-        layers: Iterable[str] | None = None,
-        iters: int | None = None,
+        reference: Any = None,
+        kinds: str | Iterable[str] | None = None,
+        layers: str | Iterable[str] | None = None,
         seed: int = 0,
     ) -> None:
+        """`reference` is batches of other images than those scored. Without it, the kinds that need it are left out."""
         self.kinds = _checked_kinds(_listed(kinds), reference is not None)
-        self.layers, self.seed = _listed(layers), seed
-        self.iterations = None if iters is None else _one_count(iters)
-        self.reference = Reference({}, {}, {})
-        if reference is not None and set(self.kinds) & set(NEED_REFERENCE):
-            self.reference = learn_reference(model, reference, self.iterations, seed, "matched" in self.kinds)
-        self.seen = 0
-        self.failed_control = ""  # says so, if the identity changed the scores
-        self.last_step: dict[str, int] = {}
-        self.rows: dict[tuple[str, str], list[np.ndarray]] = {}
+        self.reference, self.layers, self.seed = reference, _listed(layers), seed
+        self.rows: list[pd.DataFrame] = []
 
-    def update(self, replay: Replay, labels: Tensor | None) -> None:
-        before = replay.plain
-        if not before.scores.isfinite().all():
-            raise InputError("the model's scores are not finite: look for NaN in the images and weights")
-        if labels is not None:
-            check_labels(labels, before.scores.shape[-1])
-        for title, layers, kind in self._plan(list(before.trace)):
-            after = replay.edited(partial(self._replaced, kind), layers)
-            self.rows.setdefault((title, kind), []).append(_compared(before, after, layers[-1], labels))
-            if kind == "identity":
-                self.failed_control = self.failed_control or _control_failure(before.scores, after.scores)
-        self.seen += len(replay.images)
+    @classmethod
+    def wants_reference(cls, options: Mapping[str, Any]) -> bool:
+        return bool(set(_listed(options.get("kinds")) or KINDS) & set(NEED_REFERENCE))
 
-    @property
-    def unmatched(self) -> str:
-        """Why some layers have no matched run, if any lack one."""
-        layers = ", ".join(name for name in self.last_step if name not in self.reference.scale)
-        wanted = layers and "matched" in self.kinds
-        return (
-            f"in {layers}, no scale of uniform links gives the usual activations, or none are shown" if wanted else ""
-        )
+    def start(self, model: Adapter, iterations: int | None) -> None:
+        live, learned = model.live(), Reference()
+        if set(self.kinds) & set(NEED_REFERENCE) and not model.no_links:
+            learned = learn_reference(live, self.reference, iterations, self.seed, "matched" in self.kinds)
+        self.replacer, self.reference = LinkReplacer(live, learned, self.kinds, self.layers, self.seed), None
+
+    def blank(self) -> Self:
+        twin = copy(self)  # the reference may be a stream, which cannot be copied
+        twin.rows = []
+        return twin
+
+    def update(self, batch: CapturedBatch) -> None:
+        rows = self.replacer.compared(batch.whole)
+        self.rows.append(rows[rows.image.isin(batch.examples)])
+
+    def merge(self, other: Self) -> None:
+        self.rows += other.rows
 
     def by_image(self) -> pd.DataFrame:
-        columns = ["label", "before", "after", "score_change", "activation_change"]
-        tables = {key: pd.DataFrame(np.concatenate(rows), columns=columns) for key, rows in self.rows.items()}
-        table = pd.concat(tables, names=["layer", "intervention", "image"]).reset_index()
-        scale = table.layer.map(self.reference.scale).astype(float).where(table.intervention == "matched")
-        return table.astype({"label": "Int64", "before": int, "after": int}).assign(scale=scale)
+        table = pd.concat(self.rows).query("intervention in @self.replacer.kinds or intervention == 'identity'")
+        return pd.concat(run for _, run in table.groupby(list(self.keys), sort=False)).reset_index(drop=True)
 
-    def _plan(self, routed: list[str]) -> Iterator[tuple[str, list[str], str]]:
-        """(title, the layers to edit, kind) for each run. The identity comes first: it counts the steps."""
-        for name in self.layers or []:
-            if name not in routed:
-                raise unknown("routed layer", name, routed)
-        chosen = [name for name in routed if name in (self.layers or routed)]
-        groups = {name: [name] for name in chosen}
-        if len(chosen) > 1:
-            groups = {WHOLE_MODEL if chosen == routed else " + ".join(chosen): chosen} | groups
-        yield next(iter(groups)), chosen, "identity"
-        for title, layers in groups.items():
-            for kind in self.kinds:
-                if kind != "matched" or set(layers) <= set(self.reference.scale):
-                    yield title, layers, kind
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {
+                "layer": layer,
+                "intervention": kind,
+                "images": len(run),
+                **_accuracies(run),
+                "flipped": (run.after != run.before).mean(),
+                "not_finite": (run.after == NO_ANSWER).mean(),
+                **run[["score_change", "activation_change", "scale"]].mean(),
+            }
+            for (layer, kind), run in self.by_image().groupby(list(self.keys), sort=False)
+        )
 
-    def _replaced(self, kind: str, layer: str, step: int, links: Tensor) -> Tensor:
-        match kind:
-            case "uniform" | "matched":
-                return uniform_links(self.reference.scale[layer] if kind == "matched" else 1.0, layer, step, links)
-            case "random":
-                draws = [each.random(links.shape[1:], np.float32) for each in self._random(links, step, layer)]
-                return (0.8 + 0.4 * torch.from_numpy(np.stack(draws)).to(links)) / links.shape[-1]
-            case "frozen":
-                return self.reference.mean[layer, step].to(links).expand_as(links).contiguous()
-            case "shuffled":
-                donors = self.reference.donors[layer, step]
-                return donors[[each.integers(len(donors)) for each in self._random(links)]].to(links)
-            case "hardened":
-                return hardened(links) if step >= self.last_step[layer] else links
-            case _:
-                self.last_step[layer] = step
-                return links
+    def details(self) -> dict[str, pd.DataFrame]:
+        return {"interventions_flipped": self.by_image().query("after != before")}
 
-    def _random(self, links: Tensor, step: int = 0, layer: str = "") -> list[np.random.Generator]:
-        """A generator for each image, so that its draws do not depend on its batch."""
-        images = range(self.seen, self.seen + len(links))
-        return [np.random.default_rng([self.seed, image, step, *layer.encode()]) for image in images]
+    def summary(self, table: pd.DataFrame) -> str:
+        """Reads the rows of the whole model, which come first, and names the layer that matters most."""
+        rows = table[table.layer == table.layer.iloc[0]].set_index("intervention")
+        control, rows = rows.loc["identity"], rows.drop("identity")
+        if rows.empty:
+            return "Only the control could be run."
+        kind = "uniform" if "uniform" in rows.index else rows.index[0]
+        parts = [f"Without retraining, {kind} links {_effect(rows.loc[kind])}."]
+        by_layer = table[(table.layer != table.layer.iloc[0]) & (table.intervention == kind)]
+        if by_layer.score_change.max() > 0:
+            most = by_layer.sort_values(["flipped", "score_change"]).iloc[-1]
+            parts.append(
+                f"Alone, layer {most.layer} flips the most: {most.flipped:.1%}."
+                if most.flipped
+                else f"No layer alone flips any, and layer {most.layer} moves the scores most."
+            )
+        if kind == "uniform" and rows.change.notna().all():
+            parts.append(_reading(rows))
+        if broken := table.intervention[table.not_finite > 0].unique().tolist():
+            parts.append(f"Some scores are not finite under {', '.join(broken)} links, and count as wrong.")
+        if control.flipped > 0:
+            parts.append(f"Beware: {control.flipped:.1%} of predictions flip with no change to the links at all.")
+        return " ".join(parts)
+
+    def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
+        layers = table.layer.nunique()
+        return COLUMN_WIDTH, 1.1 + table.intervention.nunique() * (0.2 + 0.06 * layers) + 0.06 * layers
+
+    def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
+        layers = table.layer.nunique()
+        kinds = [kind for kind in ("identity", *KINDS) if kind in set(table.intervention)]
+        left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+        labelled = table.change.notna().any()
+        for index, (layer, rows) in enumerate(table.groupby("layer", sort=False)):
+            places = rows.intervention.map(kinds.index) + 0.8 * ((index + 0.5) / layers - 0.5)
+            style = line_style(index) | {"linestyle": "none"}
+            style |= {"markerfacecolor": "white"} if index >= 8 else {}  # the colours have run out
+            left.hlines(places, 100 * rows.change_low, 100 * rows.change_high, color=style["color"], linewidth=0.8)
+            left.plot(100 * rows.change if labelled else rows.score_change, places, **style)
+            right.plot(100 * rows.flipped, places, label=literal(layer), **style)
+        for axes in (left, right):
+            axes.axvline(0, color="0.6", linewidth=0.6, zorder=0)
+            for place in range(0, len(kinds), 2):
+                axes.axhspan(place - 0.5, place + 0.5, color="0.95", linewidth=0, zorder=-1)
+        left.set_yticks(np.arange(len(kinds)), ["uniform,\nmatched" if kind == "matched" else kind for kind in kinds])
+        left.set(ylabel="links", ylim=(len(kinds) - 0.5, -0.5))
+        left.set_xlabel(
+            "change in accuracy\n(points, 95% interval)" if labelled else "largest change\nin a class score"
+        )
+        top = max(1.0, 100 * table.flipped.max())
+        right.set(xlabel="predictions\nflipped (%)", xlim=(-0.08 * top, 1.1 * top))
+        layer_legend(figure, right)
 
 
-def hardened(links: Tensor) -> Tensor:
-    """All of each child's weight goes to its strongest parent. Parents that tie share it."""
-    strongest = links == links.amax(-1, keepdim=True)
-    return strongest * links.sum(-1, keepdim=True) / strongest.sum(-1, keepdim=True)
+def intervene(model: Model, batches: Any, reference: Any = None, **options: Any) -> pd.DataFrame:
+    """One row for each layer and intervention, after those of the whole model.
+
+    `reference` is batches of other images. `kinds=` and `layers=` choose what is replaced, and by what.
+    The other arguments are those of `analyze`.
+    """
+    return analyze(model, batches, "intervene", reference=reference, **options)["intervene"].table
+
+
+def intervene_by_image(model: Model, batches: Any, reference: Any = None, **options: Any) -> pd.DataFrame:
+    """Each image's class before and after each intervention (-1: its scores were not finite)."""
+    parts = analyze(model, batches, "intervene", reference=reference, **options)["intervene"].parts.values()
+    return pd.concat([part.by_image() for part in parts if isinstance(part, Interventions)], ignore_index=True)
+
+
+def plot_interventions(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    """A point for each layer and intervention, with the change's 95% interval. Stacked tables get a panel each."""
+    return draw_saved(Interventions(), table, caption, figure)
+
+
+def paired_interval(corrected: int, spoiled: int, images: int) -> tuple[float, float]:
+    """A 95% interval for (corrected − spoiled) / images: Wald's, after adding one image of each kind.
+
+    Few predictions flip, often none, and there a bootstrap or the plain Wald interval would have no width.
+    """
+    total = images + 2
+    gain, loss = (corrected + 1) / total, (spoiled + 1) / total
+    half_width = Z * math.sqrt((gain + loss - (gain - loss) ** 2) / total)
+    return max(gain - loss - half_width, -1.0), min(gain - loss + half_width, 1.0)
 
 
 def _listed(names: Iterable[str] | None) -> list[str]:
@@ -156,52 +212,6 @@ def _checked_kinds(kinds: list[str], has_reference: bool) -> list[str]:
     return kinds or [kind for kind in KINDS if has_reference or kind not in NEED_REFERENCE]
 
 
-def _one_count(iters: Any) -> int:
-    count, *others = checked_counts(iters)
-    if others:
-        raise InputError("interventions take one iteration count at a time")
-    return count
-
-
-def _control_failure(before: Tensor, after: Tensor) -> str:
-    change = (after - before).abs().max()
-    if change <= max(ROUNDING, 4 * torch.finfo(before.dtype).eps) * before.abs().max():
-        return ""
-    return (
-        f"The identity control failed: with its own links put back, the model's scores move by up to {change:.2g}, "
-        "so the interventions cannot be trusted. It may carry state between calls: run `routelens check`."
-    )
-
-
-def _compared(before: Pass, after: Pass, layer: str, labels: Tensor | None) -> np.ndarray:
-    """[batch, the columns of `Trial.by_image`]"""
-    missing = torch.full_like(before.scores[:, 0], torch.nan)
-    old, new = before.trace[layer].activations, after.trace[layer].activations
-    columns = [
-        missing if labels is None else labels,
-        before.scores.argmax(-1),
-        after.scores.argmax(-1).where(after.scores.isfinite().all(-1), NO_ANSWER),
-        (after.scores - before.scores).abs().amax(-1),
-        missing if old is None or new is None else (new - old).flatten(1).mean(1),
-    ]
-    return torch.stack([column.cpu().double() for column in columns], 1).numpy()
-
-
-def summarise_trial(by_image: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "layer": layer,
-            "intervention": kind,
-            "images": len(run),
-            **_accuracies(run),
-            "flipped": (run.after != run.before).mean(),
-            "not_finite": (run.after == NO_ANSWER).mean(),
-            **run[["score_change", "activation_change", "scale"]].mean(),
-        }
-        for (layer, kind), run in by_image.groupby(["layer", "intervention"], sort=False)
-    )
-
-
 def _accuracies(run: pd.DataFrame) -> dict[str, float]:
     names = ("accuracy_before", "accuracy", "change", "change_low", "change_high", "corrected", "spoiled")
     if run.label.isna().any():
@@ -211,3 +221,30 @@ def _accuracies(run: pd.DataFrame) -> dict[str, float]:
     change = ((corrected - spoiled) / len(run), *paired_interval(corrected, spoiled, len(run)))
     values = (was.mean(), now.mean(), *change, corrected / len(run), spoiled / len(run))
     return dict(zip(names, values, strict=True))
+
+
+def _effect(row: pd.Series) -> str:
+    if pd.isna(row.change):
+        return f"flip {row.flipped:.1%} of predictions, and move the scores by {row.score_change:.2g}"
+    return (
+        f"change accuracy by {100 * row.change:+.1f} points (95% interval {100 * row.change_low:+.1f} to "
+        f"{100 * row.change_high:+.1f}) and flip {row.flipped:.1%} of predictions"
+    )
+
+
+def _reading(rows: pd.DataFrame) -> str:
+    hurts = (rows.change_high < 0).to_dict()
+    if rows.change_low["uniform"] > 0:
+        return "The model does better without its routing."
+    if not hurts["uniform"]:
+        return "These images do not show that accuracy needs routing."
+    if hurts.get("matched") is False:
+        return (
+            f"Uniform links scaled to give the usual activations {_effect(rows.loc['matched'])}, "
+            "so the loss may come from the scale of the sums and not from the choice of parents."
+        )
+    if hurts.get("frozen") is False:
+        return f"Links frozen at their mean {_effect(rows.loc['frozen'])}, so fixed wiring may be all that it needs."
+    if hurts.get("frozen"):
+        return "Links frozen at their mean lose accuracy too, so the model relies on routing each image in its own way."
+    return "The model relies on its links."

@@ -1,127 +1,232 @@
 """Measures from later work: T and D scores, active and dead capsules, routing dynamics, and the steady state."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from __future__ import annotations
+
+import math
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
+import torch
+from matplotlib.axes import Axes
+from torch import Tensor
 
-from routelens.analyses.passes import Counts, Pass, Tally, passes
-from routelens.capture import LayerTrace
-from routelens.metrics.activity import ACTIVE, DEAD, Activity, Moments
-from routelens.metrics.dynamics import routing_dynamics
-from routelens.metrics.entropy import Entropy
-from routelens.metrics.steady_state import STEADY, SteadyState
+from routelens.analyses.analysis import Analysis, register_analysis
+from routelens.analyses.entropy import Entropy
+from routelens.analyses.figures import draw_saved
+from routelens.analyses.polarization import NEAR
+from routelens.analyses.runner import analyze
+from routelens.analyses.sums import Sums, SumsByLayer, long_table, taking_part
+from routelens.capture.adapter import LINKS, OUTPUTS
+from routelens.capture.captured import CapturedBatch
+from routelens.capture.opening import Model
+from routelens.drawing import (
+    PAGE_WIDTH,
+    AnyFigure,
+    by_iterations,
+    colour,
+    layer_legend,
+    literal,
+)
+from routelens.iterations import Counts
 from routelens.routing.maths import shares
 
+DEAD = 0.01
 COLUMNS = [
-    *("layer", "iterations", "capsules", "t_score", "d_score", "active", "active_rate", "dead", "dead_rate"),
+    *("layer", "capsules", "t_score", "d_score", "active", "active_rate", "dead", "dead_rate"),
     *("activation_mean", "activation_sum", "dyr", "dys"),
     *("residual", "residual_max", "steady", "steady_zero", "steady_one", "steady_tied"),
 ]
+PANELS = {
+    "t_score": "T-score",
+    "d_score": "D-score",
+    "dyr": "dynamics (dyr)",
+    "active_rate": "share active",
+    "dead_rate": "share dead",
+    "steady": "share steady",
+}
+
+
+@register_analysis("measures")
+class Measures(Analysis):
+    """T and D scores, dead capsules, routing dynamics and the steady state.
+
+    They show which capsules respond, how much the links differ between images, and whether they reach a fixed point.
+    """
+
+    title = "Capsules and links"
+    needs = frozenset([LINKS, OUTPUTS])
+    columns = {
+        "capsules": "output types times positions",
+        "t_score": "1 − entropy",
+        "d_score": "largest standard deviation of a capsule's activation over images",
+        "active": "capsules with an activation of 0.1 or more, on an average image",
+        "dead": "capsules whose activation has mean and standard deviation of at most 0.01",
+        "dyr": "standard deviation of a link over images, divided by that of evenly spread one-hot links",
+        "residual": "mean change of a link in the last iteration",
+        "steady": "share of links that changed by at most 0.001",
+    }
+    headline = ("t_score", "dyr", "dead_rate")
+
+    def __init__(self, active: float = 0.1, dead: float = DEAD, steady: float = 1e-3, per_link: bool = False) -> None:
+        """The first three are thresholds. With `per_link`, a further table has a row for every link."""
+        self.active, self.dead, self.steady, self.per_link = active, dead, steady, per_link
+        self.layers, self.entropy = SumsByLayer(), Entropy()
+        self.largest_residual: dict[str, float] = {}
+
+    def update(self, batch: CapturedBatch) -> None:
+        self.entropy.update(batch)
+        for name, layer in batch.trace.items():
+            sums = self.layers[name]
+            sums.add_moments("links", shares(layer.links[-1]), layer)
+            if layer.activations is not None:
+                sums.add_moments("activations", layer.activations)
+                sums.add_moments("active", layer.activations >= self.active)
+            if layer.iterations > 1:
+                residual = steady_state_residual(torch.stack(layer.links[-2:]))[0].abs_()
+                sums.add_moments("residuals", residual, layer)
+                self.largest_residual[name] = max(self.largest_residual.get(name, 0.0), float(residual.max()))
+                steady, before, counted = residual <= self.steady, shares(layer.links[-2]), taking_part(layer.links[-1])
+                steady = steady if counted is None else steady & counted
+                cases = (steady, steady & (before < NEAR), steady & (before >= 1 - NEAR))
+                sums.add(steady=torch.stack([case.count_nonzero() for case in cases]))
+
+    def merge(self, other: Self) -> None:
+        self.layers.merge(other.layers)
+        self.entropy.merge(other.entropy)
+        for name, largest in other.largest_residual.items():
+            self.largest_residual[name] = max(self.largest_residual.get(name, 0.0), largest)
+
+    def table(self) -> pd.DataFrame:
+        rows = []
+        for (name, sums), entropy in zip(self.layers.items(), self.entropy.table().entropy, strict=True):
+            spread, parents = sums.std("links").mean(-2), sums["links"].shape[-1]
+            row: dict[str, Any] = {"layer": name, "capsules": spread.numel()}
+            if "activations" in sums:
+                row |= self._activity(sums)
+                spread = spread[~is_dead(sums, self.dead)]
+            if parents > 1:
+                # The rate is 1 when each image gives a child one parent, and all parents are chosen equally often.
+                rate = float(spread.mean()) / math.sqrt((1 - 1 / parents) / parents)
+                row |= {"t_score": 1 - entropy, "dyr": rate, "dys": parents * rate}
+            if "residuals" in sums:
+                links = float(sums["residuals count"].sum()) * parents
+                steady, at_zero, at_one = (sums["steady"] / links).tolist()
+                row |= {"residual": float(sums["residuals"].sum()) / links, "residual_max": self.largest_residual[name]}
+                row |= {"steady": steady, "steady_zero": at_zero, "steady_one": at_one}
+                row["steady_tied"] = float(sums["steady"][0] - sums["steady"][1:].sum()) / links
+            rows.append(row)
+        return pd.DataFrame(rows, columns=COLUMNS)
+
+    def _activity(self, sums: Sums) -> dict[str, float]:
+        """Each type at each position is one capsule."""
+        active, mean, dead = sums.mean("active"), sums.mean("activations"), is_dead(sums, self.dead)
+        return {
+            "d_score": float(sums.std("activations").max()),
+            "active": float(active.sum()),
+            "active_rate": float(active.mean()),
+            "dead": int(dead.sum()),
+            "dead_rate": float(dead.double().mean()),
+            "activation_mean": float(mean.mean()),
+            "activation_sum": float(mean.sum()),
+        }
+
+    def details(self) -> dict[str, pd.DataFrame]:
+        capsules, links = [], []
+        for name, sums in self.layers.items():
+            if "activations" in sums:
+                values = {"mean": sums.mean("activations"), "std": sums.std("activations")}
+                values |= {"active_rate": sums.mean("active"), "dead": is_dead(sums, self.dead)}
+                capsules.append(long_table(name, ["position", "output"], values))
+            if self.per_link:
+                values = {"mean": sums.mean("links"), "std": sums.std("links")}
+                values["residual"] = sums.mean("residuals") if "residuals" in sums else values["mean"] * math.nan
+                links.append(long_table(name, ["position", "input", "output"], values))
+        tables = {"measures_capsules": capsules, "measures_links": links}
+        return {name: pd.concat(parts) for name, parts in tables.items() if parts}
+
+    def summary(self, table: pd.DataFrame) -> str:
+        run = table.drop_duplicates("layer", keep="last")
+        parts = []
+        if run.dead.notna().any():
+            known = run[run.dead.notna()]
+            worst = known.loc[known.dead_rate.idxmax()]
+            where = f", with the largest share in layer {worst.layer}" if worst.dead and len(known) > 1 else ""
+            parts.append(
+                f"Of {known.capsules.sum():,} routed capsules, {known.active.sum():,.1f} are active "
+                f"on an average image and {known.dead.sum():,.0f} are dead{where}."
+            )
+        if run.dyr.notna().any():
+            over = f" on average over {run.dyr.count()} layers" if run.dyr.count() > 1 else ""
+            parts.append(
+                f"Routing dynamics are {run.dyr.mean():.3f}{over} "
+                "(0 is one tree for all images, 1 a free choice in each)."
+            )
+        if run.steady.notna().any():
+            least = run.loc[run.steady.idxmin()]
+            parts.append(
+                f"At the last step {least.steady:.1%} of the links of layer {least.layer} are steady"
+                + (", and no layer has fewer." if run.steady.count() > 1 else ".")
+            )
+        return " ".join(parts) or "The layers give no activations and have one iteration, so only the T-score applies."
+
+    def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
+        is_sweep = table.layer.duplicated().any()
+        return PAGE_WIDTH, 3.4 + 0.05 * table.layer.nunique() if is_sweep else 0.9 + 0.25 * len(table)
+
+    def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
+        if table.layer.duplicated().any():
+            for axes, (column, label) in zip(figure.subplots(2, 3, sharex=True).flat, PANELS.items(), strict=True):
+                by_iterations(axes, table, column)
+                top = _top(table[column])
+                axes.set(ylabel=label, ylim=(-0.03 * top, 1.03 * top))
+            layer_legend(figure, axes)
+        else:
+            grid = figure.subplots(1, len(PANELS), sharey=True)
+            for axes, (column, label) in zip(grid, PANELS.items(), strict=True):
+                _bars(axes, table[column])
+                axes.set_xlabel(label)
+            grid[0].set_yticks(range(len(table)), [literal(layer) for layer in table.layer])
+            grid[0].set(ylabel="layer", ylim=(len(table) - 0.4, -0.6))
 
 
 def measures(
-    model: nn.Module,
-    batches: Iterable[Any] | None = None,
-    iters: Counts = None,
-    *,
-    active: float = ACTIVE,
-    dead: float = DEAD,
-    steady: float = STEADY,
+    model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """One row for each layer and iteration count. `active`, `dead` and `steady` are the thresholds."""
-    return Measures(active, dead, steady).over(passes(model, batches, iters)).by_layer()
+    """T and D scores, active and dead capsules, routing dynamics and the steady state, by layer and count.
+
+    The arguments are those of `analyze`. `active`, `dead` and `steady` are the thresholds.
+    """
+    return analyze(model, batches, "measures", iters, by=by, **options)["measures"].table
 
 
-def mean_tree(model: nn.Module, batches: Iterable[Any] | None = None, iters: Counts = None) -> pd.DataFrame:
-    """The mean and spread over images of the link between each pair of types, averaged over positions."""
-    return Measures().over(passes(model, batches, iters)).by_type()
+def plot_measures(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    """Lines for a sweep, or bars by layer for one count. Stacked tables get a panel each."""
+    return draw_saved(Measures(), table, caption, figure)
 
 
-class LayerMeasures:
-    def __init__(self, active: float, dead: float, steady: float) -> None:
-        self.entropy, self.links = Entropy(), Moments()
-        self.activity, self.steady_state = Activity(active, dead), SteadyState(steady)
+def steady_state_residual(couplings: Tensor) -> Tensor:
+    """c_ij (exp(A_ij) / Σ_k c_ik exp(A_ik) − 1), for each link at every iteration of `couplings` but the last.
 
-    def update(self, layer: LayerTrace) -> None:
-        self.entropy.update(layer.links[-1])
-        self.links.update(shares(layer.links[-1]))
-        if layer.activations is not None:
-            self.activity.update(layer.activations)
-        if layer.iterations > 1:
-            self.steady_state.update(layer.links[-1], layer.links[-2])
-
-    @property
-    def has_activations(self) -> bool:
-        return self.activity.activations.images > 0
-
-    @property
-    def has_residuals(self) -> bool:
-        return self.steady_state.residuals.images > 0
-
-    def summary(self) -> pd.DataFrame:
-        row = {
-            "capsules": self.links.mean[..., 0, :].numel(),
-            "t_score": 1 - self.entropy.compute()["entropy"] if self.links.mean.shape[-1] > 1 else np.nan,
-            **routing_dynamics(self.links.std, ~self.activity.dead if self.has_activations else None),
-            **(self.activity.compute() if self.has_activations else {}),
-            **(self.steady_state.compute() if self.has_residuals else {}),
-        }
-        return pd.DataFrame([row])
-
-    def by_capsule(self) -> pd.DataFrame:
-        if not self.has_activations:
-            return pd.DataFrame()
-        activity = self.activity
-        values = {"mean": activity.activations.mean, "std": activity.activations.std}
-        return _long(["position", "output"], **values, active_rate=activity.active.mean, dead=activity.dead)
-
-    def by_link(self) -> pd.DataFrame:
-        table = _long(["position", "input", "output"], mean=self.links.mean, std=self.links.std)
-        residuals = self.steady_state.residuals
-        return table.assign(residual=residuals.mean.flatten().cpu().numpy() if self.has_residuals else np.nan)
-
-    def by_type(self) -> pd.DataFrame:
-        table = self.by_link().groupby(["input", "output"], as_index=False)[["mean", "std"]].mean()
-        activations = self.by_capsule().groupby("output")["mean"].mean() if self.has_activations else {}
-        return table.assign(activation=table.output.map(activations).astype(float))
+    It is 0 exactly where one of the two cases of Paik et al.'s condition holds. It is also what the next step
+    adds to c_ij, so it needs no votes, and it has a meaning for any router.
+    """
+    return shares(couplings).diff(dim=0)
 
 
-class Measures(Tally):
-    """The meters of every layer and iteration count, and the tables that they give."""
-
-    def __init__(self, active: float = ACTIVE, dead: float = DEAD, steady: float = STEADY) -> None:
-        self.thresholds = (active, dead, steady)
-        self.meters: dict[tuple[str, int], LayerMeasures] = {}
-
-    def update(self, each: Pass) -> None:
-        for name, layer in each.trace.items():
-            key = name, each.iterations or layer.iterations
-            self.meters.setdefault(key, LayerMeasures(*self.thresholds)).update(layer)
-
-    def by_layer(self) -> pd.DataFrame:
-        return self._stacked(LayerMeasures.summary).reindex(columns=COLUMNS)
-
-    def by_capsule(self) -> pd.DataFrame:
-        return self._stacked(LayerMeasures.by_capsule)
-
-    def by_link(self) -> pd.DataFrame:
-        return self._stacked(LayerMeasures.by_link)
-
-    def by_type(self) -> pd.DataFrame:
-        return self._stacked(LayerMeasures.by_type)
-
-    def _stacked(self, table_of: Callable[[LayerMeasures], pd.DataFrame]) -> pd.DataFrame:
-        keys = ["layer", "iterations"]
-        tables = {key: table_of(meter) for key, meter in self.meters.items()}
-        return pd.concat(tables, names=keys).reset_index(keys).reset_index(drop=True)
+def is_dead(sums: Sums, threshold: float = DEAD) -> Tensor:
+    """For each capsule, whether the mean and the spread of its activation are both within `threshold`."""
+    return (sums.mean("activations") <= threshold) & (sums.std("activations") <= threshold)
 
 
-def _long(axes: list[str], **tensors: Tensor) -> pd.DataFrame:
-    """One row for each element of tensors [*positions, *axes[1:]]. Positions are numbered row by row."""
-    first = next(iter(tensors.values()))
-    shape = first.reshape(-1, *first.shape[1 - len(axes) :]).shape
-    index = pd.MultiIndex.from_product([range(size) for size in shape], names=axes)
-    return pd.DataFrame({name: each.flatten().cpu().numpy() for name, each in tensors.items()}, index).reset_index()
+def _top(values: pd.Series) -> float:
+    """1, unless a router's activations are unbounded."""
+    return max(1.0, values.fillna(0).max())
+
+
+def _bars(axes: Axes, values: pd.Series) -> None:
+    bars = axes.barh(np.arange(len(values)), values.fillna(0), 0.6, color=colour(0))
+    axes.bar_label(
+        bars, ["none" if pd.isna(value) else f"{value:.3f}" for value in values], padding=2, fontsize="small"
+    )
+    axes.set(xlim=(0, 1.5 * _top(values)), xticks=np.array([0, 0.5, 1]) * np.ceil(_top(values)))

@@ -1,32 +1,46 @@
-"""P1's derivation of one image: a capsule is an AND of children, and each child an OR of the parents it might have."""
+"""The parse tree of single images: which children make up the capsule of a class, level by level."""
 
 from __future__ import annotations
 
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from routelens.analyses.batching import labelled
-from routelens.analyses.sensitivity import Grounds, Link, Sensitivity
-from routelens.data.transforms import unit_range
+from routelens.analyses.analysis import Analysis, register_analysis
+from routelens.analyses.mean_tree import MeanTree
+from routelens.analyses.parse.derivation import Derivation, Node
+from routelens.analyses.parse.drawing import INCHES_PER_COLUMN, KEY, LEVEL, depth_of, draw_tree, leaves
+from routelens.capture.adapter import LINKS, OUTPUTS, Adapter
+from routelens.capture.captured import CapturedBatch
+from routelens.capture.live import LiveModel
+from routelens.capture.opening import adapter_for
+from routelens.capture.sensitivity import Sensitivity
+from routelens.data.batch import Batch
+from routelens.drawing import (
+    PAGE_WIDTH,
+    AnyFigure,
+    add_caption,
+    canvas,
+    figure_style,
+    png_bytes,
+)
 from routelens.errors import InputError, unknown
-from routelens.metrics.agreement import NO_ANSWER, winner
-from routelens.plots.parse_tree import plot_parse_trees
-from routelens.plots.style import png_bytes
-from routelens.routing.maths import shares
 
-Node = dict[str, Any]
 REGION = ["x", "y", "width", "height"]
 COLUMNS = ["depth", "layer", "position", "output", "input", "chosen", "link", "support", *REGION]
-BRANCHES = 3  # a level is at most this many times as wide as the one above, so that there is room to branch below
 
 
 @dataclass
 class ParseTree:
+    """One image's derivation. A notebook draws it, and `table()` lists its links."""
+
     root: Node = field(repr=False)  # plain values, ready for JSON
     image: np.ndarray = field(repr=False)  # [row, column, channel]
     label: str  # the class that is derived
@@ -52,30 +66,132 @@ class ParseTree:
         names = {"image": self.title, "class": self.label, "score": self.score, "predicted": self.predicted}
         return names | {"root": self.root}
 
+    @property
+    def heading(self) -> str:
+        verdict = "" if self.predicted == self.label else f" (predicted: {self.predicted})"
+        return f"{self.title}{': ' if self.title else ''}class {self.label}, score {self.score:.3f}{verdict}"
+
+    @property
+    def summary(self) -> str:
+        root, subject = self.root, self.title or "the image"
+        if not root["children"]:
+            return f"In {subject}, no child prefers one parent to the others, so there is no tree."
+        if not root["chosen_by"]:
+            return (
+                f"In {subject}, no child chooses the capsule of class {self.label}, which scores {self.score:.3f}. "
+                "The children that add most to it are drawn dashed."
+            )
+        links = [child["link"] for child in root["children"]]
+        mean = sum(links) / len(links)
+        doubt = " Most of their weight goes elsewhere, so the tree is one reading among many." if mean < 0.5 else ""
+        return (
+            f"In {subject}, {root['chosen_by']:,} of {root['inputs']:,} children choose the capsule of class "
+            f"{self.label}, which scores {self.score:.3f}; the {len(links)} drawn have a mean link of {mean:.2f} "
+            f"(uniform is {1 / root['outputs']:.2f}).{doubt}"
+        )
+
     def _repr_png_(self) -> bytes:
         return png_bytes(plot_parse_trees([self]), dpi=130)
+
+
+@register_analysis("parse-tree")
+class ParseTrees(Analysis):
+    """The AND/OR derivation of an image.
+
+    Each child belongs to its strongest parent, and those that add most to the class score are drawn. A tree is of one
+    image, which need not be typical. Its score is the model's own output for the class, with no softmax added.
+    """
+
+    title = "Parse tree"
+    file_name = "parse_tree"
+    needs = frozenset([LINKS, OUTPUTS])
+    keys = ("image", "layer")
+    columns = {
+        "depth": "the level, with 1 under the root",
+        "output": "the parent",
+        "input": "the child",
+        "link": "their link, rescaled so that the child's links add up to 1",
+        "support": "to first order, what the score would lose without that link",
+    }
+    headline = ("link", "support")
+    one_count = True
+
+    def __init__(
+        self,
+        images: Mapping[str, Tensor] | None = None,
+        label: int | str | None = None,
+        width: int = 6,
+        one_class: bool = False,
+    ) -> None:
+        """`images` are given by title; without them, the first example is taken.
+
+        Each tree derives `label`, or else its image's predicted class, or with `one_class` the first image's.
+        """
+        self.images, self.label, self.width, self.one_class = images, label, width, one_class
+        self.trees: list[ParseTree] = []
+
+    def start(self, model: Adapter, iterations: int | None) -> None:
+        model.live()
+
+    def update(self, batch: CapturedBatch) -> None:
+        if self.trees:
+            return
+        model = batch.model.live()
+        given = {title: _batch_of(model, image) for title, image in (self.images or {}).items()}
+        for title, one in (given or {f"image {batch.examples[0]}": batch.data.take(torch.tensor([0]))}).items():
+            label = self.trees[0].label if self.trees and self.one_class else self.label
+            self.trees.append(_derive(model, one, batch.iterations, label, self.width, title))
+
+    def merge(self, other: Self) -> None:
+        """The trees of the first batches stand."""
+
+    def table(self) -> pd.DataFrame:
+        return pd.concat([tree.table().assign(image=tree.title) for tree in self.trees])[["image", *COLUMNS]]
+
+    def texts(self) -> dict[str, str]:
+        return {"parse_tree.json": json.dumps([tree.as_dict() for tree in self.trees], indent=1)} if self.trees else {}
+
+    def summary(self, table: pd.DataFrame) -> str:
+        return " ".join(tree.summary for tree in self.trees)
+
+    def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
+        _, _, width, height = _layout(self.trees)
+        return width, height + 0.55
+
+    def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
+        plot_parse_trees(self.trees, figure=figure)
 
 
 def parse_tree(
     model: nn.Module, image: Tensor, *, label: int | str | None = None, width: int = 6, title: str = ""
 ) -> ParseTree:
     """The tree under the class `label`, by default the predicted one, with at most `width` children in a level."""
+    live = adapter_for(model).live()
+    return _derive(live, _batch_of(live, image), None, label, width, title)
+
+
+def _batch_of(model: LiveModel, image: Tensor) -> Batch:
     image = torch.as_tensor(image)
     if image.ndim not in (3, 4) or (image.ndim == 4 and len(image) != 1):
         raise InputError(f"a parse tree needs one image [channels, rows, columns], not shape {list(image.shape)}")
+    return next(model.batches([image.reshape(1, *image.shape[-3:])]))
+
+
+def _derive(
+    model: LiveModel, one: Batch, iterations: int | None, label: int | str | None, width: int, title: str
+) -> ParseTree:
     if width < 1:
         raise InputError(f"width must be at least 1, not {width}")
-    [(images, _)] = labelled(model, [unit_range(image).reshape(1, *image.shape[-3:])])
     with torch.inference_mode(False), torch.enable_grad():
-        sensitivity = Sensitivity(model, images)
+        sensitivity = Sensitivity(model, one, iterations)
         scores = sensitivity.scores.detach()
         if not scores.isfinite().all():
             raise InputError("the model's scores are not finite: look for NaN in the image and weights")
-        classes = getattr(getattr(model, "task", None), "classes", None) or tuple(map(str, range(len(scores))))
+        classes = model.classes.names or tuple(map(str, range(len(scores))))
         predicted = int(scores.argmax())
         number = predicted if label is None else _class_number(label, classes)
         root = Derivation(sensitivity, number).grow(width)
-    pixels = images[0].detach().float().permute(1, 2, 0).cpu().numpy()
+    pixels = sensitivity.image[0].float().permute(1, 2, 0).numpy(force=True)
     return ParseTree(root, pixels, classes[number], float(scores[number]), classes[predicted], title)
 
 
@@ -87,89 +203,33 @@ def _class_number(label: int | str, classes: tuple[str, ...]) -> int:
     return names[str(label)]
 
 
-class Derivation:
-    def __init__(self, sensitivity: Sensitivity, label: int) -> None:
-        self.sensitivity, self.label = sensitivity, label
-        self.support = sensitivity.support(label)
-        self.links = {name: shares(links.detach()[0]) for name, links in sensitivity.links.items()}
-
-    def grow(self, width: int) -> Node:
-        """Level by level. Each capsule keeps its best child, and the rest of the room goes to the best of all."""
-        root = self._root()
-        level = [root]
-        while level:
-            offers = [
-                (rank > 0, -float(self.support[node["layer"]][link]), place, link)
-                for place, node in enumerate(level)
-                for rank, link in enumerate(self._children(node)[:width])
-            ]
-            is_lowest = all(node["layer"] == next(iter(self.links)) for node in level)
-            room = width if is_lowest else min(width, BRANCHES * len(level))
-            for *_, place, link in sorted(offers)[:room]:
-                level[place]["children"].append(self._or_node(level[place]["layer"], link))
-            level = [child["source"] for node in level for child in node["children"] if child["source"]]
-        return root
-
-    def _root(self) -> Node:
-        """The class's capsule, or where the last layer has no class capsules, the one that the score leans on most."""
-        layer, support = [*self.support.items()][-1]
-        weights = support.abs().sum(-2)
-        if weights.shape[-1] == len(self.sensitivity.scores):
-            return self._and_node(layer, (*_argmax(weights[..., self.label]), self.label))
-        return self._and_node(layer, _argmax(weights))
-
-    def _children(self, node: Node) -> list[Link]:
-        """The links of the children whose strongest parent is `node`, by falling support. A tie is no choice.
-
-        Where all choose other parents, as they may under a linear read-out, those stand in.
-        """
-        position, output = tuple(node["position"]), node["output"]
-        parents = winner(self.links[node["layer"]][position])
-        node["chosen_by"] = int((parents == output).sum())
-        inputs = (parents == output if node["chosen_by"] else parents != NO_ANSWER).nonzero().flatten()
-        order = self.support[node["layer"]][position][inputs, output].argsort(descending=True, stable=True)
-        return [(*position, child, output) for child in inputs[order].tolist()]
-
-    def _and_node(self, layer: str, capsule: tuple[int, ...]) -> Node:
-        activations = self.sensitivity.trace[layer].activations
-        return {
-            "kind": "and",
-            "layer": layer,
-            "position": list(capsule[:-1]),
-            "output": capsule[-1],
-            "activation": None if activations is None else float(activations.detach()[0][capsule]),
-            "inputs": self.links[layer].shape[-2],
-            "outputs": self.links[layer].shape[-1],
-            "chosen_by": 0,
-            "children": [],
-        }
-
-    def _or_node(self, layer: str, link: Link) -> Node:
-        grounds = self.sensitivity.grounds(layer, link, self.label)
-        return {
-            "kind": "or",
-            "input": link[-2],
-            "link": float(self.links[layer][link]),
-            "alternatives": self.links[layer][link[:-1]].tolist(),
-            "support": float(self.support[layer][link]),
-            "region": grounds.region and list(grounds.region),
-            "source": self._source(grounds),
-        }
-
-    def _source(self, grounds: Grounds) -> Node | None:
-        """Of the capsules in the layers just below, the one on which the vote depends most."""
-        below = {name: weights for name, weights in grounds.capsules.items() if weights.max() > 0}
-        unvisited = list(below)
-        while len(unvisited) > 1:  # a layer that feeds another of them is further down
-            name = unvisited.pop()
-            feeders = self.sensitivity.grounds(name, (0,) * self.links[name].ndim, self.label).capsules
-            below = {other: weights for other, weights in below.items() if other not in feeders}
-            unvisited = [other for other in unvisited if other in below]
-        if not below:
-            return None
-        layer = max(below, key=lambda name: float(below[name].max()))
-        return self._and_node(layer, _argmax(below[layer]))
+def _layout(trees: Sequence[ParseTree]) -> tuple[float, int, float, float]:
+    """The columns and levels that each tree gets, and the width and height of them all, in inches."""
+    columns = max(4, *(leaves(tree.root) for tree in trees)) + 0.8
+    depth = max(depth_of(tree.root) for tree in trees)
+    unit = INCHES_PER_COLUMN * (1 if len(trees) == 1 else 0.83)
+    return columns, depth, unit * columns * len(trees), 0.65 + unit * LEVEL * depth
 
 
-def _argmax(values: Tensor) -> tuple[int, ...]:
-    return tuple(int(index) for index in np.unravel_index(int(values.argmax()), values.shape))
+@figure_style()
+def plot_parse_trees(
+    trees: Sequence[ParseTree], mean: pd.DataFrame | None = None, caption: str = "", *, figure: AnyFigure | None = None
+) -> AnyFigure:
+    """The trees side by side. The `mean` tree, which `caption` describes, goes beside one tree or under several."""
+    columns, depth, width, height = _layout(trees)
+    if mean is None:
+        upper = figure = canvas(figure, width, height + 0.35)
+    else:
+        tall, side = MeanTree().figure_size(mean)[1], PAGE_WIDTH - 4.2
+        if len(trees) == 1:
+            figure = canvas(figure, width + side, max(height, tall) + 0.35)
+            upper, rest = figure.subfigures(1, 2, width_ratios=[width, side], squeeze=False).flat
+        else:
+            figure = canvas(figure, width, height + tall + 0.35)
+            upper, rest = figure.subfigures(2, 1, height_ratios=[height, tall], squeeze=False).flat
+        MeanTree().plot(mean, rest)
+        add_caption(rest, f"Mean tree. {caption}".strip())
+    for axes, tree in zip(upper.subplots(1, len(trees), squeeze=False).flat, trees, strict=True):
+        draw_tree(axes, tree.root, tree.image, tree.heading, columns, depth)
+    upper.supxlabel(textwrap.fill(KEY, int(19 * width)), fontsize="x-small", color="0.3")
+    return figure

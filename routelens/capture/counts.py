@@ -8,142 +8,111 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from routelens.capture.hooks import capture, own_layers
-from routelens.capture.state import preserved
 from routelens.capture.trace import Trace
 from routelens.capture.wrappers import Adapted
 from routelens.errors import InputError, unknown
-from routelens.models.wrapping import named_modules, unwrapped
+from routelens.models.wrapping import named_modules
+
+if TYPE_CHECKING:
+    from routelens.capture.live import LiveModel
 
 log = logging.getLogger("routelens")
-
 LIKELY = re.compile(r"iter|rout|round|step|^r$", re.IGNORECASE)
 HOW_TO_NAME = "name the attribute that holds it with --iters-attr NAME, or routelens.adapt(model, iters_attr=NAME)"
 
-Holder = tuple[str, str]  # a module's name, and its attribute, which may be dotted
+
+@dataclass(frozen=True, eq=False)
+class Attribute:
+    """A whole number in a module, or in an object or dict of options that the module holds."""
+
+    path: str
+    owner: dict[str, Any]  # the dict itself, or the object's `vars`
+    key: str
+
+    @contextmanager
+    def holding(self, value: int) -> Iterator[None]:
+        before, self.owner[self.key] = self.owner[self.key], value
+        try:
+            yield
+        finally:
+            self.owner[self.key] = before
 
 
 @dataclass
 class IterationControl:
-    """The attributes that set a model's iteration counts, found by trial."""
+    """The attributes that set a model's iteration counts, and the layers that follow them."""
 
-    extra: dict[Holder, int] = field(default_factory=dict)  # sums beyond the attribute's value: some count updates
-    unseen: dict[str, int] = field(default_factory=dict)  # for each layer that responds, its sums without links
+    # How many more steps are made than the attribute says: some count the updates between the sums.
+    offsets: dict[Attribute, int] = field(default_factory=dict)
+    layers: set[str] = field(default_factory=set)
 
-    @contextmanager
-    def set_to(self, model: nn.Module, count: int) -> Iterator[None]:
-        for name, unseen in self.unseen.items():
-            if count <= unseen:
-                raise InputError(
-                    f"at an iteration count of {count}, layer {name!r} has nothing to show: {_unseen_sums(unseen)}. "
-                    f"Start --iters at {unseen + 1}, or weigh every sum by links: a softmax, or routelens.mark(c)"
-                )
-        with _holding(model, {holder: count - extra for holder, extra in self.extra.items()}):
-            yield
+    @classmethod
+    def find(cls, model: LiveModel) -> IterationControl:
+        """An attribute counts iterations if raising it by one adds a step to some layer."""
+
+        def steps() -> dict[str, int]:
+            trace = model.run(model.sample).trace
+            return {name: layer.iterations for name, layer in trace.items() if name not in model.own_layers}
+
+        named = model.module.iters_attr if isinstance(model.module, Adapted) else None
+        control, before = cls(), steps()
+        for attribute in _candidates(model.module, named):
+            value = attribute.owner[attribute.key] + 1
+            try:
+                with attribute.holding(value):
+                    after = steps()
+            except Exception:  # it was a size, and the model cannot run with another
+                continue
+            # A layer may show nothing at a count of 1, where its only sum is a plain mean.
+            if moved := [name for name, count in after.items() if count == before.get(name, min(count - 1, 1)) + 1]:
+                control.offsets[attribute] = after[moved[0]] - value
+                control.layers.update(moved)
+        if named and not control.layers:
+            raise InputError(f"the attribute {named!r} does not set the iteration count of any routed layer")
+        if control.offsets and not named:
+            log.info("Setting the iteration count through %s", ", ".join(each.path for each in control.offsets))
+        return control
+
+    def settings(self, count: int) -> list[Any]:
+        """The context managers that hold the model at `count`."""
+        return [attribute.holding(count - offset) for attribute, offset in self.offsets.items()]
 
     def verify(self, trace: Trace, count: int) -> None:
-        for name, unseen in self.unseen.items():
-            if (steps := trace[name].iterations if name in trace else 0) != count - unseen:
+        for name in self.layers:
+            if (steps := trace[name].iterations if name in trace else 0) != count:
                 raise InputError(
-                    f"at an iteration count of {count}, layer {name!r} should show {count - unseen} step(s) of links, "
-                    f"but it showed {steps}. Its loop may have a fixed least length, stop early, or make some links "
-                    "without a softmax. Leave that count out of --iters, or name the links with routelens.mark(c)"
+                    f"at an iteration count of {count}, layer {name!r} should show {count} step(s) of links, "
+                    f"but it showed {steps}. Its loop may have a fixed least length, or stop early. "
+                    "Leave that count out of --iters, or name the links with routelens.mark(c)"
                 )
 
 
-def _unseen_sums(count: int) -> str:
-    return f"no links are seen in {count} of its sums, as with a first step such as votes.mean(1)"
+def _candidates(model: nn.Module, named: str | None) -> list[Attribute]:
+    """Those with a likely name, or else all whose path ends in `named`, such as iters or config.iters."""
+    every = list(_whole_numbers(model))
+    if named:
+        chosen = [each for each in every if f".{each.path}".endswith(f".{named}")]
+        if not chosen:
+            raise unknown("whole-number attribute", named, {each.key for each in every})
+    else:
+        chosen = [each for each in every if LIKELY.search(each.key)]
+    return list({(id(each.owner), each.key): each for each in chosen}.values())  # layers may share their options
 
 
-_DIALS: WeakKeyDictionary[nn.Module, IterationControl] = WeakKeyDictionary()
+def _whole_numbers(model: nn.Module) -> Iterator[Attribute]:
+    def within(path: str, owner: dict[str, Any], depth: int) -> Iterator[Attribute]:
+        for key, value in owner.items():
+            if not isinstance(key, str):
+                continue
+            if isinstance(value, Integral) and not isinstance(value, bool):
+                yield Attribute(f"{path}.{key}".lstrip("."), owner, key)
+            elif depth and not callable(value):
+                inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+                yield from within(f"{path}.{key}", inner, depth - 1)
 
-
-def dial_of(model: nn.Module, images: Tensor) -> IterationControl:
-    """An attribute counts iterations if raising it by one adds one step to some layer."""
-    if model in _DIALS:
-        return _DIALS[model]
-    given = model.iters_attr if isinstance(model, Adapted) else None
-    before, dial = _steps(model, images, {}), IterationControl()
-    for holder, value in (_named(model, given) if given else _likely(model)).items():
-        try:
-            after = _steps(model, images, {holder: value + 1})
-        except Exception:  # it was a size, and the model cannot run with another
-            continue
-        if moved := [name for name, steps in after.items() if steps == before.get(name, 0) + 1]:
-            steps = after[moved[0]] - 1
-            dial.extra[holder] = max(steps - value, 0)
-            dial.unseen |= {name: max(value + 1 - after[name], 0) for name in moved}
-    stuck = [name for name, steps in before.items() if steps > 1 and name not in dial.unseen]
-    if stuck or not (dial.extra or own_layers(model)):
-        whose = f"layer {stuck[0]!r}" if stuck else type(unwrapped(model)).__name__
-        if given:
-            raise InputError(f"the attribute {given!r} does not set the iteration count of {whose}")
-        raise InputError(f"cannot set the iteration count of {whose}; if it has one, {HOW_TO_NAME}")
-    if dial.extra and not given:
-        log.info("Setting the iteration count through %s", ", ".join(".".join(filter(None, x)) for x in dial.extra))
-    for name, unseen in dial.unseen.items():
-        if unseen:
-            log.warning(
-                "In layer %r, %s. --iters counts every sum; without it, only the steps with links are counted",
-                name,
-                _unseen_sums(unseen),
-            )
-    return _DIALS.setdefault(model, dial)
-
-
-def _steps(model: nn.Module, images: Tensor, values: dict[Holder, int]) -> dict[str, int]:
-    with preserved(model), torch.no_grad(), _holding(model, values), capture(model, required=False) as trace:
-        model(images.clone())
-    return {name: layer.iterations for name, layer in trace.items() if name not in own_layers(model)}
-
-
-def _likely(model: nn.Module) -> dict[Holder, int]:
-    return {holder: value for holder, value in _whole_numbers(model).items() if LIKELY.search(holder[1])}
-
-
-def _whole_numbers(model: nn.Module) -> dict[Holder, int]:
-    modules = named_modules(model)
-    return {(name, key): x for name, module in modules for key, x in vars(module).items() if _is_count(x)}
-
-
-def _named(model: nn.Module, attribute: str) -> dict[Holder, int]:
-    """In every module that has it. It may be a path, such as digits.iters or config.iters."""
-    found = {}
     for name, module in named_modules(model):
-        parent, key = _parent(module, attribute)
-        if _is_count(value := getattr(parent, key, None)):
-            found[id(parent)] = ((name, attribute), int(value))  # type: ignore[arg-type]
-    if not found:
-        raise unknown("whole-number attribute", attribute, {key for _, key in _whole_numbers(model)})
-    return dict(found.values())
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _parent(root: Any, path: str) -> tuple[Any, str]:
-    *parents, key = path.split(".")
-    for name in parents:
-        root = getattr(root, name, None)
-    return root, key
-
-
-@contextmanager
-def _holding(model: nn.Module, values: dict[Holder, int]) -> Iterator[None]:
-    modules = dict(named_modules(model))
-    places = [_parent(modules[name], path) for name, path in values]
-    before = [getattr(*place) for place in places]
-    try:
-        for place, value in zip(places, values.values(), strict=True):
-            setattr(*place, value)
-        yield
-    finally:
-        for place, value in zip(places, before, strict=True):
-            setattr(*place, value)
+        yield from within(name, vars(module), 2)

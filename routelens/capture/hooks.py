@@ -1,10 +1,11 @@
 """`capture` and `editing`: hooks on our own capsule layers, and a watch on everything else."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,15 +13,18 @@ from torch import Tensor, nn
 from routelens.capture.discover.recorder import OpRecorder
 from routelens.capture.discover.search import LayerSearch
 from routelens.capture.discover.watch import Edit, ForwardWatcher, cache_of, nothing_found, watching
-from routelens.capture.recording import Recording
+from routelens.capture.recording import Recording, cannot_run
 from routelens.capture.trace import LayerTrace, Trace
 from routelens.capture.wrappers import require_module, uncompiled
 from routelens.errors import InputError
-from routelens.kernels.switch import kernels
+from routelens.kernels.switch import routing_by_loop
 from routelens.models import CapsuleLayer, Network, rerouted
 from routelens.models.wrapping import named_modules, unwrapped
 from routelens.routing import RoutingResult
+from routelens.routing.history import keeping_last_steps
 from routelens.routing.plan import LinkEdit
+
+SHORT_RUN = 10  # iterations
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ def _ignore(*args: Any) -> None:
     pass
 
 
+def _numbered(name: str, taken: Container[str]) -> str:
+    """The name of a layer's next call within one pass: `name`, then `name#2` and so on."""
+    return next(each for number in count(1) if (each := name if number == 1 else f"{name}#{number}") not in taken)
+
+
 def own_layers(model: nn.Module) -> dict[str, CapsuleLayer]:
     return {name or "layer": module for name, module in named_modules(model) if isinstance(module, CapsuleLayer)}
 
@@ -51,15 +60,19 @@ def is_foreign(model: nn.Module) -> bool:
 
 
 @contextmanager
-def capture(model: nn.Module, *, vote_sums: bool = False, required: bool = True) -> Iterator[Trace]:
+def capture(
+    model: nn.Module, *, vote_sums: bool = False, required: bool = True, last_steps: int | None = None
+) -> Iterator[Trace]:
     """Record every routed layer's links at every iteration. The trace holds the latest forward pass.
 
-    A pass in which no routing is found raises InputError, unless `required` is false.
+    A pass in which no routing is found raises InputError, unless `required` is false. With `last_steps`, only
+    the links of that many steps are kept, and earlier ones are NaN.
     """
     trace: Trace = {}
     order: dict[str, int] = {}  # how far the watched pass had come when each layer ran
 
     def record(name: str, layer: nn.Module, inputs: object, result: RoutingResult) -> None:
+        name = _numbered(name, order)
         trace[name] = LayerTrace.of(result, vote_sums)
         if watch is not None and watch.tape is not None:
             order[name] = len(watch.tape.nodes)
@@ -78,6 +91,9 @@ def capture(model: nn.Module, *, vote_sums: bool = False, required: bool = True)
 
     with ExitStack() as stack:
         watch = _watch(model, stack)
+        # Someone's own model may read the earlier steps of our layers, so a short run keeps them.
+        is_long = any(layer.routing.iterations > SHORT_RUN for layer in own_layers(model).values())
+        stack.enter_context(keeping_last_steps(last_steps if watch is None or is_long else None))
         if watch is not None:
             watch.readers[read] = vote_sums
             stack.callback(watch.readers.pop, read)
@@ -94,8 +110,17 @@ def capture(model: nn.Module, *, vote_sums: bool = False, required: bool = True)
 def editing(model: nn.Module, edit: Edit) -> Iterator[None]:
     """Replace the links [batch, *positions, inputs, outputs] of every step by `edit(layer_name, step, links)`."""
 
+    calls: dict[str, list[str]] = {}  # for each of our layers, the names of its calls in the latest pass
+    latest_pass = 0
+
     def edited(name: str, earlier: LinkEdit | None, links: Tensor, step: int) -> Tensor:
-        return edit(name, step, links if earlier is None else earlier(links, step))
+        nonlocal latest_pass
+        if watch and step == 0:
+            if latest_pass != watch.passes:
+                calls.clear()
+            latest_pass = watch.passes
+            calls.setdefault(name, []).append(_numbered(name, calls[name]))
+        return edit(calls.get(name, [name])[-1], step, links if earlier is None else earlier(links, step))
 
     with ExitStack() as stack:
         if watch := _watch(model, stack):
@@ -110,12 +135,11 @@ def editing(model: nn.Module, edit: Edit) -> Iterator[None]:
 def _watch(model: nn.Module, stack: ExitStack) -> ForwardWatcher | None:
     require_module(model)
     if isinstance(model, Recording):
-        raise model.cannot_run()
+        raise cannot_run(model.path)
     if any(isinstance(each, nn.DataParallel) and len(each.device_ids) > 1 for each in model.modules()):
         raise InputError("DataParallel runs copies of the model in other threads; give its .module instead")
     stack.enter_context(uncompiled())
     if not is_foreign(model):
         return None
-    if not own_layers(model):  # if it calls `route` itself, a fused kernel would hide the links
-        stack.enter_context(kernels(False))
+    stack.enter_context(routing_by_loop())  # if it calls `route` itself, a fused kernel would hide the links
     return stack.enter_context(watching(model))

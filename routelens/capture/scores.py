@@ -1,15 +1,18 @@
-"""The class scores among whatever a model returns."""
+"""The class scores among whatever a model returns, and the answers that they give."""
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from routelens.capture.discover.recorder import tensors_in
 from routelens.capture.trace import Trace
-from routelens.errors import InputError
+from routelens.errors import InputError, NotApplicable
 from routelens.routing import RoutingResult
 from routelens.routing.maths import length
 
+NO_ANSWER = -1
 HOW_TO_PICK = "pick them with --scores, or routelens.adapt(model, scores=...): an index, a key or a function"
 
 
@@ -23,11 +26,13 @@ def class_scores(output: Any, trace: Trace) -> Tensor:
     found = [each for each in found if not ((each == 0) | (each == 1)).all()] or found
     if not found:
         shapes = ", ".join(str(list(part.shape)) for part in tensors_in(output)) or "no tensor"
-        raise InputError(f"cannot find class scores [batch, classes] in the model's output ({shapes}); {HOW_TO_PICK}")
+        raise NotApplicable(
+            f"cannot find class scores [batch, classes] in the model's output ({shapes}); {HOW_TO_PICK}"
+        )
     winners = found[0].argmax(-1, keepdim=True)
     for other in found[1:]:
         if other.shape != found[0].shape or (other.gather(-1, winners) < other.amax(-1, keepdim=True) - 1e-6).any():
-            raise InputError(f"several parts of the model's output could be its class scores; {HOW_TO_PICK}")
+            raise NotApplicable(f"several parts of the model's output could be its class scores; {HOW_TO_PICK}")
     return found[0]
 
 
@@ -47,3 +52,43 @@ def _candidates(output: Any, trace: Trace) -> list[Tensor]:
             elif last.activations is not None:  # a length means something only after a squash
                 found.append(length(vectors))
     return found
+
+
+def answers(scores: Tensor, labels: Tensor | None) -> np.ndarray:
+    """The classes that `scores` [batch, classes] choose, in the form in which `label_names` gives `labels`.
+
+    Where labels are true and false, a class is chosen if it is likelier than not. Otherwise the best are chosen, as
+    many as the example has labels.
+    """
+    if labels is None or labels.dtype != torch.bool:
+        return best_classes(scores, labels)
+    are_probabilities = ((scores >= 0) & (scores <= 1)).all(-1, keepdim=True)  # or else logits
+    return _joined(scores > 0.5 * are_probabilities)
+
+
+def best_classes(scores: Tensor, labels: Tensor | None) -> np.ndarray:
+    """For each example, as many of the highest-scoring classes as it has labels."""
+    if labels is None or labels.ndim == 1:
+        return scores.argmax(-1).numpy(force=True)
+    ranks = scores.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+    return _joined(ranks < _flags(labels, scores.shape[-1]).sum(-1, keepdim=True))
+
+
+def label_names(labels: Tensor, classes: int) -> np.ndarray:
+    """Each example's class number or, where examples may have several, text such as "3+5"."""
+    if labels.dtype == torch.bool:
+        if labels.shape[-1] != classes:
+            raise InputError(f"the labels are for {labels.shape[-1]} classes, but the model has {classes}")
+    elif (outside := labels[(labels >= classes) | ((labels < 0) & (labels.ndim == 1))]).numel():
+        raise InputError(f"the data has the label {int(outside[0])}, but the model has only classes 0..{classes - 1}")
+    return labels.numpy(force=True) if labels.ndim == 1 else _joined(_flags(labels, classes))
+
+
+def _flags(labels: Tensor, classes: int) -> Tensor:
+    if labels.dtype == torch.bool:
+        return labels
+    return (labels.unsqueeze(-1) == torch.arange(classes, device=labels.device)).any(1)
+
+
+def _joined(flags: Tensor) -> np.ndarray:
+    return np.array(["+".join(map(str, np.flatnonzero(row))) or "none" for row in flags.numpy(force=True)], object)

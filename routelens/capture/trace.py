@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from routelens.data.batch import keep_tokens
 from routelens.routing import RoutingResult
 
+TENSOR_FIELDS = ("activations", "vote_sums", "probabilities", "first_scores")
 
-@dataclass
+
+@dataclass(repr=False)
 class LayerTrace:
     """One routed layer in one forward pass."""
 
     links: list[Tensor]  # for each iteration, [batch, *positions, inputs, outputs]
     activations: Tensor | None = None  # [batch, *positions, outputs], after routing
     vote_sums: Tensor | None = None  # [batch, *positions, outputs, dim]: Σ_i u_ij, if it was asked for
+    probabilities: Tensor | None = None  # [batch, tokens, experts]: a gate's scores before it chose its experts
+    kind: str = "capsules"  # or "experts", or "slots"
+    first_scores: Tensor | None = None  # [batch, *positions, outputs]: how the router rates them before it has routed
+    token_axis: int | None = None  # the axis of the links that runs over a padded batch's tokens
 
     @classmethod
     @torch.no_grad()
     def of(cls, result: RoutingResult, vote_sums: bool = False) -> LayerTrace:
-        sums = result.vote_sums if vote_sums else None
-        return cls([links.detach() for links in result.links], result.activations, sums)
+        layer = cls([links.detach() for links in result.links], result.activations)
+        if vote_sums:
+            first = result.after(1)
+            layer.vote_sums = result.vote_sums
+            layer.first_scores = first.activations if first.logits is None else first.logits.detach()
+        return layer
+
+    def __repr__(self) -> str:
+        return f"<LayerTrace of {self.kind}: couplings {[self.iterations, *self.links[-1].shape]}>"
 
     @cached_property
     def couplings(self) -> Tensor:
@@ -34,5 +49,39 @@ class LayerTrace:
     def iterations(self) -> int:
         return len(self.links)
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """All but the links, by the name of their field."""
+        return {name: value for name in TENSOR_FIELDS if (value := getattr(self, name)) is not None}
+
+    def first_steps(self, count: int) -> LayerTrace:
+        if count >= self.iterations:
+            return replace(self)
+        return LayerTrace(self.links[:count], kind=self.kind, token_axis=self.token_axis)
+
+    def take(self, rows: Tensor, tokens: Tensor | None = None) -> LayerTrace:
+        """Those examples, and of them only the tokens where `tokens` [rows, tokens] is true."""
+        inputs_axis = self.links[-1].ndim - 2
+        axis = inputs_axis if self.token_axis is None and self.kind == "experts" else self.token_axis
+
+        def part(values: Tensor, has_inputs: bool) -> Tensor:
+            # Links that are the same for all examples, or forgotten, stay as small as they are.
+            values = values[rows] if values.stride(0) else values[:1].expand(len(rows), *values.shape[1:])
+            if tokens is None or axis is None or (axis == inputs_axis and not has_inputs):
+                return values
+            return keep_tokens(values, tokens, axis) if values.shape[axis] == tokens.shape[1] else values
+
+        others: dict[str, Any] = {name: part(x, name == "probabilities") for name, x in self.tensors.items()}
+        return replace(self, links=[part(links, True) for links in self.links], **others)
+
 
 Trace = dict[str, LayerTrace]  # by layer name, in the order in which the layers ran
+
+
+def sums_to_one(links: Tensor, axis: int) -> bool:
+    return bool(((links.sum(axis) - 1).abs() < 1e-3).all())
+
+
+def normalised_over(links: Tensor, axis: int) -> bool:
+    """Whether they sum to 1 over `axis`, and not over the outputs."""
+    return links.shape[axis] > 1 and sums_to_one(links, axis) and not sums_to_one(links, -1)

@@ -10,6 +10,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from routelens.data.batch import MASK
 from routelens.errors import InputError
 from routelens.models.wrapping import Wrapper
 
@@ -23,16 +24,20 @@ class Adapted(Wrapper):
     def __init__(
         self,
         module: nn.Module,
-        prepare: Callable[[Tensor], Any] | None = None,
+        prepare: Callable[[Any], Any] | None = None,
         scores: Callable[[Any], Tensor] | int | str | None = None,
         iters_attr: str | None = None,
+        name: str = "",
     ) -> None:
         super().__init__()
         self.module, self.prepare, self.scores, self.iters_attr = module, prepare, scores, iters_attr
-        self.training = module.training
+        self.name, self.training = name, module.training
 
-    def forward(self, images: Tensor) -> Any:
-        images = plain_images(images)
+    def __repr__(self) -> str:
+        return f"<Adapted {self.name or type(self.module).__name__}>"
+
+    def forward(self, images: Tensor | dict[str, Any]) -> Any:
+        images = plain_inputs(images)
         inputs = images if self.prepare is None else self.prepare(images)
         if self not in _PREPARED_BEFORE:
             _PREPARED_BEFORE.add(self)
@@ -62,39 +67,46 @@ class Adapted(Wrapper):
         raise InputError(f"the model's output, a {type(output).__name__}, has no part {self.scores!r} for the scores")
 
 
-def _warn_if_divided_again(images: Tensor, inputs: Any) -> None:
-    if isinstance(inputs, Tensor) and inputs.numel() and 0 < inputs.abs().max() < 1 / 250 and images.max() > 0.1:
+def _warn_if_divided_again(images: Any, inputs: Any) -> None:
+    both = isinstance(images, Tensor) and isinstance(inputs, Tensor) and inputs.numel()
+    if both and 0 < inputs.abs().max() < 1 / 250 and images.max() > 0.1:
         log.warning("prepare seems to divide by 255, but the images that it gets are floats from 0 to 1 already")
 
 
-def require_module(model: object) -> None:
+def require_module(model: object) -> nn.Module:
     if isinstance(model, type):
         raise InputError(f"a model must be an instance, not a class: write {model.__name__}(...)")
     if not isinstance(model, nn.Module):
         raise InputError(f"a model must be a torch.nn.Module, not {type(model).__name__}")
+    return model
 
 
-def plain_images(images: Tensor) -> Tensor:
+def plain_inputs(images: Any) -> Any:
     """A copy as a DataLoader would give it: floats for bytes, and no channels-last strides, which break `.view`."""
+    if isinstance(images, dict):
+        return {name: value if name == MASK else plain_inputs(value) for name, value in images.items()}
+    if not isinstance(images, Tensor):
+        return images
     return (images / 255 if images.dtype == torch.uint8 else images).clone(memory_format=torch.contiguous_format)
 
 
 def adapt(
     model: nn.Module,
     *,
-    prepare: Callable[[Tensor], Any] | None = None,
+    prepare: Callable[[Any], Any] | None = None,
     scores: Callable[[Any], Tensor] | int | str | None = None,
     iters_attr: str | None = None,
+    name: str = "",
 ) -> Adapted:
     """Wrap a model of your own for the analyses. The model itself is not changed.
 
-    `prepare` turns a batch into its input: a tensor, a tuple of arguments or a dict of keywords.
+    `prepare` turns a batch's tensor or dict into its input: a tensor, a tuple of arguments or a dict of keywords.
     Before that, uint8 images become floats from 0 to 1.
     `scores` picks the class scores from its output: an index, a key or a function.
     `iters_attr` names the attribute that holds its iteration count.
+    `name` is what captions and saved tables call it.
     """
-    require_module(model)
-    return Adapted(model, prepare, scores, iters_attr)
+    return Adapted(require_module(model), prepare, scores, iters_attr, name)
 
 
 def uncompiled() -> AbstractContextManager[Any]:

@@ -1,12 +1,12 @@
 """Finding the faults that routing code is prone to."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from routelens.analyses.batching import labelled
+from routelens.capture.calling import as_positional
+from routelens.capture.opening import Model, adapter_for
 from routelens.checks.activity import dead_capsules, ignored_activations, no_routing
 from routelens.checks.axes import softmax_axis, squash_axis
 from routelens.checks.finding import Finding, Findings
@@ -30,12 +30,14 @@ CHECKS = (
 )
 
 
-def check(model: nn.Module, images: Tensor | Iterable[Any], *more_inputs: Tensor) -> Findings:
+def check(model: Model, images: Any, *more_inputs: Tensor) -> Findings:
     """The faults in a model's routing, trained or not. The model and the random generators are left as they were.
 
     `images` is one batch, or batches of which the first is used. `more_inputs` are further arguments of the model.
     """
-    first = next(labelled(model, images))[0]
+    live = adapter_for(model).live()
+    module, (first, *others) = as_positional(live.module, next(live.batches(images)), live.unused_keys)
+    more_inputs = (*others, *more_inputs)
     if not first.isfinite().all():
         raise InputError("the images hold NaN or infinity")
     if any(not isinstance(each, Tensor) or each.shape[:1] != first.shape[:1] for each in more_inputs):
@@ -44,7 +46,7 @@ def check(model: nn.Module, images: Tensor | Iterable[Any], *more_inputs: Tensor
     with torch.inference_mode(False):
         # A lone image gets a batch-mate, without which no leak could show.
         inputs = tuple(torch.cat([each.detach()] * (1 + (len(first) == 1))) for each in (first, *more_inputs))
-        prober = Prober(model, tuple(each.to(first.device) for each in inputs))
+        prober = Prober(module, tuple(each.to(first.device) for each in inputs))
         findings += [finding for each in CHECKS for finding in each(prober)]
     findings.layers = [describe(prober.plain, name) for name in prober.plain.trace]
     findings.notes = list(notes(prober.plain))

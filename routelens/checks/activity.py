@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from routelens.analyses.measures import is_dead
+from routelens.analyses.sums import Sums
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.layer import Layer
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
 from routelens.checks.prober import ProbedPass, Prober, changeable
-from routelens.metrics.activity import Moments, dead
 
 UNIFORM = 1e-6  # the relative spread of links that rounding could explain
 CANCELLED = 1e-4  # the relative change of a sum that an epsilon could explain
@@ -156,8 +157,8 @@ def _peaks(prober: Prober, run: ProbedPass) -> dict[str, Tensor]:
 
 
 def dead_count(run: ProbedPass, name: str) -> int:
-    activations, moments = run.trace[name].activations, Moments()
+    activations, sums = run.trace[name].activations, Sums()
     if activations is None:
         return 0
-    moments.update(activations.flatten(0, -2))
-    return int(dead(moments).sum())
+    sums.add_moments("activations", activations.flatten(0, -2))
+    return int(is_dead(sums).sum())

@@ -5,12 +5,12 @@ from math import prod
 
 from torch import Tensor
 
-from routelens.analyses.passes import normalised_over, sums_to_one
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import Span, span_of
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.squashes import Squash
 from routelens.capture.discover.sums import locate
+from routelens.capture.trace import normalised_over, sums_to_one
 from routelens.checks.finding import Finding
 from routelens.checks.prober import ProbedPass, Prober
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from routelens.analyses.measures import DEAD
 from routelens.capture.discover.search import where
 from routelens.checks.activity import dead_count
 from routelens.checks.prober import ProbedPass, vote_nodes
-from routelens.metrics.activity import DEAD
 
 
 def describe(run: ProbedPass, name: str) -> str:

@@ -5,17 +5,27 @@ import logging
 import sys
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
 from routelens import __version__
+from routelens.analyses.catalogue import built_in_analyses
 from routelens.cli import commands
+from routelens.cli.analysis_command import analysis_command
 from routelens.errors import InputError, JobError
 from routelens.kernels.memory import keep_freed_memory
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _Commands(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """An analysis of a plugin is a command too. The plugin runs only later, as the options are read."""
+        if args[0] not in self.commands and any(each.partition("=")[0] == "--plugin" for each in args):
+            return args[0], analysis_command(args[0]), args[1:]
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__)
 def cli() -> None:
     """See what routing does inside a capsule network. Start with `routelens demo`."""
@@ -23,6 +33,8 @@ def cli() -> None:
 
 for module in iter_modules(commands.__path__):
     cli.add_command(import_module(f"{commands.__name__}.{module.name}").command)
+for name in built_in_analyses().keys() - cli.commands.keys():
+    cli.add_command(analysis_command(name))
 
 
 class _ToStandardError(logging.Handler):

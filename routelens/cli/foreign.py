@@ -2,24 +2,20 @@
 
 import logging
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import partial
-from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from routelens.capture.discover.recorder import LIBRARIES
 from routelens.capture.wrappers import Adapted
 from routelens.cli.weights import load_weights
 from routelens.data.transforms import fitted
-from routelens.errors import InputError, first_line, unknown
+from routelens.errors import InputError, unknown
+from routelens.user_code import blaming, import_file
 
 log = logging.getLogger("routelens")
 
@@ -50,7 +46,9 @@ def open_foreign(
     else:
         log.warning("No --weights were given, so %s is as its constructor left it", model)
     steps = partial(_prepared, input_size, input_mean, input_std, find_name(prepare) if prepare else None)
-    return _Guarded(built, steps, _score_picker(scores), iters_attr).to(device).eval()
+    arguments = ", ".join(f"{key}={value!r}" for key, value in (model_args or {}).items())
+    name = f"{model}{f'({arguments})' if arguments else ''}, {weights or 'untrained'}"
+    return _Guarded(built, steps, _score_picker(scores), iters_attr, name).to(device).eval()
 
 
 def find_name(text: str) -> Any:
@@ -62,31 +60,17 @@ def find_name(text: str) -> Any:
     if not path.is_file():
         raise InputError(f"there is no file {file}")
     with _blaming(f"{file} could not be imported"):
-        names = vars(_imported(path))
+        names = vars(_imported(path, path.stat().st_mtime_ns))
     if not callable(names.get(name)):
         own = [key for key, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
         raise unknown(f"class or function of {file}", name, own)
     return names[name]
 
 
-def _imported(path: Path) -> Any:
-    """Its imports work as they do for a script beside it, or in the current folder, or within its package."""
-    root = path.parent
-    while root != root.parent and (root.parent / "__init__.py").exists():
-        root = root.parent
-    in_package = (root / "__init__.py").exists()
-    first = root.parent if in_package else root
-    sys.path[:] = dict.fromkeys([str(first), *sys.path, str(Path.cwd()), str(path.parent), str(root.parent)])
-    # A package name of our own making, since `model` or `utils` may be taken.
-    package = f"_model_{abs(hash(root))}"
-    if package not in sys.modules:
-        sys.modules[package] = module_from_spec(ModuleSpec(package, None, is_package=True))
-        sys.modules[package].__path__ = [str(root)]
-    arguments, sys.argv = sys.argv, [str(path)]  # for files that parse arguments as they are imported
-    try:
-        return import_module(".".join([package, *path.relative_to(root).with_suffix("").parts]))
-    finally:
-        sys.argv = arguments
+@cache
+def _imported(path: Path, changed: int) -> Any:
+    """Once, though several options may name the file."""
+    return import_file(path)
 
 
 def _score_picker(text: str | None) -> Any:
@@ -112,7 +96,7 @@ def _prepared(
 
 
 class _Guarded(Adapted):
-    def forward(self, images: Tensor) -> Any:
+    def forward(self, images: Any) -> Any:
         advice = "if it needs another input, see --input-size and --prepare"
         if len(images) == 1:
             advice = "a bare squeeze() drops a batch of one, so try another --batch-size or --limit"
@@ -122,15 +106,6 @@ class _Guarded(Adapted):
 
 @contextmanager
 def _blaming(what: str, advice: str = "") -> Iterator[None]:
-    """An error in the user's code becomes one line that says where. Its prints stay out of our tables."""
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [each for each in frames[1:] if not each.filename.startswith((*LIBRARIES, "<frozen"))]
-        place = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
-        ending = f"; {advice}" if advice else ""
-        raise InputError(f"{what}{place}: {type(error).__name__}: {first_line(error)}{ending}") from error
+    """The user's prints stay out of our tables."""
+    with blaming(what, advice), redirect_stdout(sys.stderr):
+        yield

@@ -10,10 +10,10 @@ from typing import Any
 import click
 
 from routelens.iterations import parse_counts
-from routelens.plugins import run_plugins
+from routelens.user_code import run_plugins
 
 Decorator = Callable[[Any], Any]
-PLUGIN_HELP = "Run this Python file first, so that it can register a router."
+PLUGIN_HELP = "Run this Python file first, so that it can register a router or an analysis."
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 ANY_FOLDER = click.Path(file_okay=False, path_type=Path)  # it need not exist yet
@@ -49,6 +49,8 @@ def _value(text: str) -> Any:
 def iters_option(default: str | None = None, shown: str = "the model's own") -> Decorator:
     return click.option(
         "--iters",
+        "--iterations",
+        "iters",
         default=default,
         callback=lambda context, option, text: None if text is None else parse_counts(text),
         show_default=True if default else shown,
@@ -90,7 +92,14 @@ def out_option(default: str = "results", help: str = "Folder to write to.") -> D
     return click.option("--out", type=ANY_FOLDER, default=default, show_default=True, help=help)
 
 
-output_options = together(out_option(), json_option)
+by_option = click.option("--by", help="Split the results by label, correct, example, or a key of the batches.")
+output_options = together(
+    out_option(),
+    click.option(
+        "--overwrite", is_flag=True, help="Replace earlier results in --out, and do not move them to earlier/."
+    ),
+    json_option,
+)
 foreign_options = together(
     click.option("--weights", type=click.Path(path_type=Path), help="A state dict for FILE.py:Class."),
     click.option(
@@ -128,6 +137,18 @@ data_options = together(
         default="test",
         show_default=True,
         help="validation is what `train --validation` held out.",
+    ),
+    click.option(
+        "--rotate",
+        type=click.FloatRange(0, 180),
+        help="Rotate each image by up to this many degrees.",
+        show_default="as the data set does",
+    ),
+    click.option(
+        "--shift",
+        type=click.IntRange(0),
+        help="Shift each image by up to this many pixels.",
+        show_default="as the data set does",
     ),
     limit_option,
     batch_size_option,

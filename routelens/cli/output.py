@@ -2,54 +2,74 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from routelens.csv_files import write_csv
-from routelens.files import sole_writer, write_text
+from routelens.files import sole_writer
+from routelens.saving import Saving
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from routelens.analyses.parse_tree import ParseTree
-    from routelens.plots.style import AnyFigure
+    from routelens.analyses.result import Result, Results
+
+MOST_ROWS = 120  # of single examples that are printed; all are in the file
 
 
 @dataclass
 class Output:
     folder: Path
     as_json: bool = False
+    overwrite: bool = False
     written: list[Path] = field(default_factory=list)
 
     @classmethod
-    def claimed(cls, folder: Path, as_json: bool = False) -> Output:
+    def claimed(cls, folder: Path, as_json: bool = False, overwrite: bool = False) -> Output:
         """Now, so that a bad folder costs no work. The same command from elsewhere would mix its files with ours."""
         context = click.get_current_context()
         context.with_resource(sole_writer(folder / str(context.command.name)))
-        return cls(folder, as_json)
+        return cls(folder, as_json, overwrite)
 
-    def table(self, name: str, table: pd.DataFrame) -> None:
-        self.written.append(write_csv(table, self.folder / f"{name}.csv"))
+    @contextmanager
+    def saving(self, name: str) -> Iterator[Path]:
+        """A folder to write to. Its files then take the place of those last saved under `name`."""
+        with Saving(self.folder, name, self.overwrite) as saving:
+            yield saving.staging
+        self.written += saving.written
 
-    def figure(self, name: str, figure: AnyFigure) -> None:
-        from routelens.plots.style import save_figure
+    def publish(self, results: Results) -> None:
+        for result in results.values():
+            self.written += result.save(self.folder, overwrite=self.overwrite)
+        if self.as_json and len(results) > 1:  # one object, so that the output is still JSON
+            tables = (f'"{name}": {_json(each.analysis.overview(each.table))}' for name, each in results.items())
+            click.echo(f"{{{', '.join(tables)}}}")
+        for result in results.values():
+            self.conclude(result, show=not self.as_json or len(results) == 1)
+        self.done()
 
-        self.written += save_figure(figure, self.folder / name)
-
-    def trees(self, trees: list[ParseTree]) -> None:
-        text = json.dumps([tree.as_dict() for tree in trees], indent=1)
-        self.written.append(write_text(self.folder / "parse_tree.json", text))
+    def conclude(self, result: Result, show: bool = True) -> None:
+        if show:
+            self.show(result.analysis.overview(result.table) if self.as_json else result.overview, result.caption)
+        self.say(result.summary)
 
     def show(self, summary: pd.DataFrame, title: str = "") -> None:
         if self.as_json:
-            click.echo(summary.to_json(orient="records", indent=2))
+            click.echo(_json(summary))
         else:
             self.say(title)
-            click.echo(summary.to_string(index=False, float_format="{:.4f}".format, na_rep="-"))
+            click.echo(
+                summary.to_string(
+                    index=False, float_format="{:.4f}".format, na_rep="-", max_rows=self._most_rows(summary)
+                )
+            )
+
+    def _most_rows(self, table: pd.DataFrame) -> int | None:
+        return 20 if "example" in table and len(table) > MOST_ROWS else None
 
     def say(self, text: str) -> None:
         """Prose. With --json it goes to standard error, so that standard output stays JSON."""
@@ -59,3 +79,7 @@ class Output:
     def done(self) -> None:
         self.say(f"Wrote {', '.join(map(str, self.written))}")
         self.written.clear()
+
+
+def _json(table: pd.DataFrame) -> str:
+    return table.to_json(orient="records", indent=2)

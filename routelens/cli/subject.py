@@ -1,35 +1,78 @@
-"""The model and images that an analysis command's options name. Imports torch: load it late."""
+"""The model and images that a command's options name. Imports torch: load it late."""
 
 import logging
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from routelens.capture import Recording
+from routelens.capture.recording import Recording, cannot_run
 from routelens.cli.foreign import names_code, open_foreign
 from routelens.data.batches import Batches
 from routelens.data.catalogue import SOURCES
-from routelens.data.dataset import Dataset, at_most
-from routelens.data.sources import Data, find_data
+from routelens.data.dataset import at_most
+from routelens.data.images import read_image, resize
+from routelens.data.sources import FoundData, find_data, last_seen_at
 from routelens.devices import find_device
 from routelens.errors import InputError
-from routelens.models import Network, Task
 from routelens.models.checkpoint import load
 
 log = logging.getLogger("routelens")
+REFERENCE_IMAGES = 256
 
 
 @dataclass
 class Subject:
     model: nn.Module
-    batches: Batches
-    caption: str  # says in a line what was measured, for tables and figures
+    batches: Batches | None = None  # a saved trace brings its own
+    source: FoundData | None = None
+    size: int | None = None  # at which a folder's images are read
+
+    @property
+    def images(self) -> Batches:
+        if self.batches is None:
+            raise cannot_run(self.model.path)
+        return self.batches
+
+    def set_reference_aside(self) -> Batches | None:
+        """Training images. Where those are the ones being scored, or there are none, some are taken from `batches`."""
+        if self.batches is None or self.source is None:
+            return None
+        scored, dataset = self.batches, self.batches.dataset
+        if dataset.split != "train":
+            with suppress(InputError):
+                training = replace(self.source.read("train", self.size), moves=dataset.moves)
+                kept, _ = training.partition(_settings(self.model).get("validation", 0.0))
+                return Batches(training, scored.batch_size, at_most(kept, REFERENCE_IMAGES))
+        rows = at_most(scored.rows, min(REFERENCE_IMAGES, len(scored.rows) // 4))
+        if not len(rows):
+            return None
+        log.info("%d of the images are set aside for reference", len(rows))
+        scored.rows = scored.rows[~np.isin(scored.rows, rows)]
+        return Batches(dataset, scored.batch_size, rows)
+
+    def chosen_images(self, files: tuple[Path, ...], rows: tuple[int, ...] = ()) -> dict[str, Tensor]:
+        """Images [channels, rows, columns] by title, as the model's data has them. By default, its first."""
+        dataset = self.images.dataset
+        channels, height, width = dataset[0][0].shape
+        images = {}
+        for file in files:
+            pixels = torch.from_numpy(resize(read_image(file), height, width).copy()).permute(2, 0, 1) / 255
+            if channels not in (1, 3):
+                raise InputError(f"the model's images have {channels} channels, which no image file has; give --index")
+            title = os.path.relpath(file, os.path.commonpath([each.absolute().parent for each in files]))
+            images[title] = pixels if channels == 3 else pixels.mean(0, keepdim=True)
+        for row in rows or ([] if files else [0]):
+            if row >= len(dataset):
+                raise InputError(f"--index {row} is beyond the split, whose images are 0..{len(dataset) - 1}")
+            images[f"image {row}"] = dataset[row][0]
+        return images
 
 
 def open_subject(
@@ -43,67 +86,54 @@ def open_subject(
     seed: int = 0,
     rotate: float | None = None,
     shift: int | None = None,
-    must_run: bool = False,
+    usual_limit: int | None = None,
     **foreign: Any,
 ) -> Subject:
-    """`must_run` refuses a saved trace. `foreign` are the options of `open_foreign`."""
+    """`usual_limit` applies if no `limit` is given. `foreign` are the options of `open_foreign`."""
     if names_code(model) and not data:
         raise InputError("a model of your own names no data set; give --data")
-    opened, described = open_model(model, device, seed, **foreign)
+    opened = open_model(model, device, seed, **foreign)
     if isinstance(opened, Recording):
-        if must_run:
-            raise opened.cannot_run()
         choices = {"data": data, "split": split != "test", "limit": limit, "rotate": rotate, "shift": shift}
         if given := [f"--{name}" for name, value in choices.items() if value]:
             raise InputError(f"{model} is a saved trace, whose images are fixed; leave out {' and '.join(given)}")
-        return Subject(opened, StoredBatches(opened), described)
+        return Subject(opened)
 
-    if isinstance(opened, Network):
-        source = _source(opened, data, data_dir)
-        dataset, rows = _split(opened, source, split)
-        task = opened.task
-        # The test images are moved as they were in training's own tests, or as the newly named data set has it.
-        usual = source.defaults if data else opened.info.get("settings", {})
-    else:
-        if split == "validation":
-            raise InputError("only a checkpoint of `train --validation` has a validation split")
-        source = find_data(str(data), data_dir)
-        dataset = source.read("test" if split == "test" else "train", foreign.get("input_size"))
-        _, channels, height, width = dataset.images.shape
-        rows, task, usual = (
-            np.arange(len(dataset)),
-            Task(dataset.classes, (channels, height, width), width, "window"),
-            {},
-        )
-    moves = task.moves(
-        rotate=usual.get("test_rotate", 0.0) if rotate is None else rotate,
-        shift=usual.get("test_shift", 0) if shift is None else shift,
-    )
-    batches = Batches(dataset, batch_size, at_most(rows, limit), moves, seed)
-    torch.manual_seed(seed)
-    name = source.name or source.path.name
-    return Subject(opened, batches, f"{described}; {len(batches.rows):,} {split} images of {name}")
+    settings, task = _settings(opened), getattr(opened, "task", None)
+    if split == "validation" and not settings.get("validation"):
+        raise InputError("the model was not trained with `train --validation`, so it has no validation split")
+    source = find_data(data, data_dir) if data else _trained_on(opened, data_dir)
+    size = foreign.get("input_size") or (task and len(set(task.image_shape[1:])) == 1 and task.image_shape[1]) or None
+    dataset = replace(source.read("test" if split == "test" else "train", size), split=split).moved(seed=seed)
+    if split == "validation":
+        if dataset.digest != opened.info["data_digest"]:  # type: ignore[index]
+            raise InputError(f"{source.path} is not what the model trained on, so its held-out images cannot be found")
+        dataset = source.as_tested(dataset)
+    if not data and split != "train":  # a checkpoint's own data is moved as it was in training's tests
+        rotate = settings["test_rotate"] if rotate is None else rotate
+        shift = settings["test_shift"] if shift is None else shift
+    dataset = task.tested_on(dataset, rotate, shift) if task else dataset.moved(rotate=rotate, shift=shift)
+    kept, held_out = dataset.partition(0.0 if split == "test" else settings.get("validation", 0.0))
+    rows = at_most(held_out if split == "validation" else kept, limit or usual_limit)
+    return Subject(opened, Batches(dataset, batch_size, rows), source, size)
 
 
-def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) -> tuple[nn.Module, str]:
-    """What `--model` names, and a few words on it."""
+def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) -> nn.Module:
+    """What `--model` names."""
     if names_code(model):
         torch.manual_seed(seed)
-        weights = foreign.get("weights")
-        described = f"{Path(model).name}, {weights.name if weights else 'untrained'}"
-        return open_foreign(model, find_device(device), **foreign), described
+        return open_foreign(model, find_device(device), **foreign)
     if Path(model).suffix == ".py":
         raise InputError(f"name the model's class too: --model {model}:Class")
     if given := [name for name, value in foreign.items() if value]:
         option = given[0].replace("_", "-").replace("-args", "-arg")
         raise InputError(f"--{option} is for --model FILE.py:Class, not for {model}")
     if Path(model).suffix == ".npz":
-        recording = Recording(model)
-        return recording, str(recording.index.get("caption", recording.path.name))
+        return Recording(model)
     network = load(model, find_device(device))
     if network.info.get("collapsed"):
         log.warning("%s is a collapsed run: it is hardly better than guessing", model)
-    return network, _described(network)
+    return network
 
 
 def by_short_name(models: Iterable[str]) -> dict[str, str]:
@@ -113,55 +143,18 @@ def by_short_name(models: Iterable[str]) -> dict[str, str]:
     return dict(zip(names if len(set(names)) == len(names) else distinct, distinct, strict=True))
 
 
-class StoredBatches(Batches):
-    """A trace keeps no images, only their places in the split."""
-
-    def __init__(self, recording: Recording) -> None:
-        self.recording, self.moved, self.batch_size = recording, None, 1
-
-    @cached_property
-    def rows(self) -> np.ndarray:  # type: ignore[override]
-        first_count = self.recording.counts[:1] or None
-        count = sum(len(next(iter(each.trace.values())).links[0]) for each in self.recording.stored(first_count))
-        rows = self.recording.index.get("rows")
-        return np.array(rows) if isinstance(rows, list) and len(rows) == count else np.arange(count)
-
-    @property
-    def dataset(self) -> Dataset:  # type: ignore[override]
-        raise self.recording.cannot_run()
+def _settings(model: nn.Module) -> dict[str, Any]:
+    """Those that a checkpoint was trained with."""
+    return getattr(model, "info", {}).get("settings", {})
 
 
-def _source(network: Network, data: str | None, data_dir: Path | None) -> Data:
-    if data:
-        return find_data(data, data_dir)
-    if "settings" not in network.info:
+def _trained_on(network: Any, data_dir: Path | None) -> FoundData:
+    if not (name := _settings(network).get("data")):
         raise InputError("the checkpoint names no data set; give --data")
-    name, path = network.info["settings"]["data"], Path(network.info["data_path"])
+    path = Path(network.info["data_path"]) if "data_path" in network.info else last_seen_at(network.info["data_digest"])
+    is_there = path is not None and path.exists()
     if name in SOURCES:
-        as_in_training = path.is_dir() and not data_dir
-        return replace(find_data(path), name=name) if as_in_training else find_data(name, data_dir)
-    if not path.exists():
+        return replace(find_data(path), name=name) if path and is_there and not data_dir else find_data(name, data_dir)
+    if not is_there:
         raise InputError(f"the model was trained on {path}, which is not there now; give --data")
-    return find_data(path)
-
-
-def _split(network: Network, source: Data, split: str) -> tuple[Dataset, np.ndarray]:
-    settings: dict[str, Any] = network.info.get("settings", {})
-    held_out_share = settings.get("validation", 0.0)
-    if split == "validation" and not held_out_share:
-        raise InputError("the model was trained without --validation, so it has no validation split")
-    _, rows, columns = network.task.image_shape
-    dataset = source.read("test" if split == "test" else "train", rows if rows == columns else None)
-    network.task.check(dataset.images.shape)
-    if split == "validation" and dataset.digest != network.info["data_digest"]:
-        raise InputError(f"{source.path} is not what the model trained on, so its held-out images cannot be found")
-    kept, held_out = dataset.partition(0.0 if split == "test" else held_out_share)
-    return dataset.relabelled(network.task.classes), held_out if split == "validation" else kept
-
-
-def _described(network: Network) -> str:
-    routing = network.info["routing"]
-    if not network.stage_names:
-        return network.info["arch"]
-    links = "" if routing["links"] == "routed" else f" with {routing['links']} links"
-    return f"{network.info['arch']}, {routing['router']} routing{links}"
+    return find_data(Path(name))

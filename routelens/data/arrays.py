@@ -39,7 +39,7 @@ def read_npz(path: Path, split: Split) -> Dataset:
         return whole
     kept, held_out = whole.partition(TEST_SHARE)
     rows = kept if split == "train" else held_out
-    return Dataset(whole.images[rows], whole.labels[rows], whole.classes)
+    return Dataset(whole.stored[rows], whole.positions[rows], whole.classes)
 
 
 def _labels(labels: np.ndarray, path: Path) -> np.ndarray:

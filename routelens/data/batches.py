@@ -1,46 +1,50 @@
 """Batches for evaluation and for training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from routelens.data.dataset import Dataset
-from routelens.data.transforms import DRAWS, Augmentation, Moves
+from routelens.data.transforms import DRAWS
+from routelens.errors import InputError, first_line
 
 
 class Batches:
-    """(images, labels) of `rows` in order, to be iterated as often as needed.
+    """The batches of a data set, in order, to be iterated as often as needed.
 
-    With `moved`, each image is moved in a way that only `seed` and its row decide.
+    `dataset` comes from `load_data`, or is any torch `Dataset` with a length. `rows` picks some of its examples.
     """
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        batch_size: int = 64,
-        rows: np.ndarray | None = None,
-        moved: Moves | None = None,
-        seed: int = 0,
-    ) -> None:
-        self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
-        self.rows = np.arange(len(dataset)) if rows is None else rows
-        self.moved = moved if moved and moved[0] != Augmentation() else None
+    def __init__(self, dataset: Any, batch_size: int = 64, rows: np.ndarray | Sequence[int] | None = None) -> None:
+        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")) or isinstance(dataset, str):
+            raise InputError(f"Batches takes a data set, such as load_data gives, not a {type(dataset).__name__}")
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        self.dataset, self.batch_size = dataset, batch_size
+        self.rows = np.arange(len(dataset)) if rows is None else np.asarray(rows)
 
     def __len__(self) -> int:
         return -(-len(self.rows) // self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        draws = torch.from_numpy(np.random.RandomState(self.seed).rand(len(self.dataset), DRAWS)).float()
+    def __iter__(self) -> Iterator[Any]:
         for start in range(0, len(self.rows), self.batch_size):
             rows = self.rows[start : start + self.batch_size]
-            # NumPy gives a lone channel a stride that torch takes for channels-last, which breaks a model's `.view`.
-            images = torch.from_numpy(self.dataset.images[rows].ravel()).view(len(rows), *self.dataset.images.shape[1:])
-            if self.moved:
-                augmentation, size, fit = self.moved
-                images = augmentation(images, draws[rows], size, fit)
-            yield images, torch.from_numpy(self.dataset.labels[rows])
+            yield self.dataset.take(rows) if isinstance(self.dataset, Dataset) else self._collated(rows)
+
+    def __repr__(self) -> str:
+        return f"<Batches: {len(self.rows):,} examples, {self.batch_size} at a time>"
+
+    def _collated(self, rows: np.ndarray) -> Any:
+        items = [self.dataset[row] for row in rows.tolist()]
+        try:
+            return default_collate(items)
+        except (RuntimeError, TypeError) as error:
+            advice = "give a DataLoader with a collate_fn that pads or converts them"
+            raise InputError(f"the examples cannot be stacked into a batch ({first_line(error)}); {advice}") from error
 
 
 class TrainingBatches:
@@ -52,9 +56,9 @@ class TrainingBatches:
     def __init__(self, dataset: Dataset, rows: np.ndarray, batch_size: int, seed: int, device: torch.device) -> None:
         self.rows, self.batch_size, self.seed, self.device = rows, batch_size, seed, device
         self.steps_per_epoch = len(rows) // batch_size
-        fits = device.type == "cuda" and dataset.images.nbytes < torch.cuda.mem_get_info(device)[0] / 3
-        self.images = torch.from_numpy(dataset.images).to(device if fits else "cpu")
-        self.labels = torch.from_numpy(dataset.labels).to(self.images.device)
+        fits = device.type == "cuda" and dataset.stored.nbytes < torch.cuda.mem_get_info(device)[0] / 3
+        self.images = torch.from_numpy(dataset.stored).to(device if fits else "cpu")
+        self.labels = torch.from_numpy(dataset.positions).to(self.images.device)
         self.epoch = -1
 
     def at(self, step: int, share: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,6 +11,7 @@ class Source:
     checksums: dict[str, str] = field(default_factory=dict)  # of the files under `url`
     defaults: dict[str, Any] = field(default_factory=dict)  # training settings
     shape: tuple[int, int, int] = (1, 28, 28)
+    canvas: int = 0  # the side to which its images are padded
 
 
 def _idx_files(*md5s: str) -> dict[str, str]:
@@ -38,7 +39,7 @@ SOURCES = {
     "sample": Source("sample"),
     "mnist": MNIST,
     "mnist-rotated": replace(MNIST, defaults={"rotate": 30.0, "test_rotate": 30.0}),
-    "mnist-translated": replace(MNIST, defaults={"size": 36, "fit": "window", "test_shift": 4}),
+    "mnist-translated": replace(MNIST, defaults={"size": 36, "fit": "window", "test_shift": 4}, canvas=36),
     "fashion-mnist": Source(
         "fashion-mnist",
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",

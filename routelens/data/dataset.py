@@ -1,32 +1,87 @@
 """What every reader returns."""
 
 import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Literal, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from routelens.errors import InputError
+from routelens.data.transforms import DRAWS, Moves, as_grey, unit_range, window
 
 Split = Literal["train", "test"]
 
 
-@dataclass(frozen=True)
-class Dataset:
-    """One split of a data set, decoded."""
+@dataclass(frozen=True, repr=False, eq=False)
+class Dataset(torch.utils.data.Dataset):
+    """One split of a data set, decoded. As a torch `Dataset` its items are (image, label), in floats from 0 to 1."""
 
-    images: np.ndarray  # [image, channel, row, column]; uint8, or float32 from 0 to 1
-    labels: np.ndarray  # int64 [image], indices into `classes`
+    stored: np.ndarray  # [image, channel, row, column], before any move; uint8, or float32 from 0 to 1
+    positions: np.ndarray  # int64 [image]: the place of each image's class in `classes`
     classes: tuple[str, ...]
     identities: np.ndarray | None = None  # [image]; images that share one show the same person or object
+    name: str = "data"
+    split: str = ""
+    moves: Moves = field(default_factory=Moves)
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.positions)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        images, labels = self.take(np.array([row]))
+        return unit_range(images[0]), int(labels)
+
+    def __repr__(self) -> str:
+        return f"<Dataset: {len(self):,} images of {self.description}, {len(self.classes)} classes>"
+
+    @property
+    def description(self) -> str:
+        return ", ".join(filter(None, [self.name, self.split, str(self.moves)]))
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Each image's own class number: 3, 5 or 8 in a set of those three digits."""
+        return np.array(class_numbers(self.classes), np.int64)[self.positions]
+
+    @cached_property
+    def images(self) -> np.ndarray:
+        """[image, channel, row, column], as a model is to see them."""
+        return self.take(np.arange(len(self)))[0].numpy() if self.moves else self.stored
+
+    def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The images and labels of `rows`. Only the seed and an image's row decide how it is moved."""
+        # NumPy gives a lone channel a stride that torch takes for channels-last, which breaks a model's `.view`.
+        images = torch.from_numpy(self.stored[rows].ravel()).view(len(rows), *self.stored.shape[1:])
+        return self.moves(images, self._draws[rows]) if self.moves else images, torch.from_numpy(self.labels[rows])
+
+    def moved(self, **changes: float | None) -> Self:
+        """The same images with other `Moves`. Those given as None stay as they are."""
+        given: dict = {name: value for name, value in changes.items() if value is not None}
+        return replace(self, moves=replace(self.moves, **given))
+
+    def other_forms(self, side: int | None) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Ways to show the same images to a model that cannot take them as they are. `side` is that of its window."""
+        _, channels, rows, columns = self.stored.shape
+        forms: dict[str, Callable[[Tensor], Tensor]] = {}
+        if channels == 3 and all((image == image[0]).all() for image in self.stored):
+            forms["with one grey channel"] = as_grey
+        if self.moves.canvas:
+            rows, columns = side or rows, side or columns
+            forms[f"cut to their central {columns}x{rows} pixels"] = partial(window, rows=rows, columns=columns)
+        return forms
+
+    @cached_property
+    def _draws(self) -> Tensor:
+        return torch.from_numpy(np.random.RandomState(self.moves.seed).rand(len(self), DRAWS)).float()
 
     @property
     def digest(self) -> int:
-        """Changes with the images, their labels or their order."""
-        return zlib.crc32(np.ascontiguousarray(self.images).data, zlib.crc32(np.ascontiguousarray(self.labels).data))
+        """Changes with the stored images, their labels or their order."""
+        of_labels = zlib.crc32(np.ascontiguousarray(self.positions).data)
+        return zlib.crc32(np.ascontiguousarray(self.stored).data, of_labels)
 
     def partition(self, share: float) -> tuple[np.ndarray, np.ndarray]:
         """The rows to keep, and about `share` of the rows to hold out. No identity is on both sides."""
@@ -37,20 +92,15 @@ class Dataset:
         held_out = _fixed_order(count)[groups] < round(share * count)
         return np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
-    def relabelled(self, classes: tuple[str, ...]) -> Self:
-        """The same images, with labels that index a model's `classes`."""
-        numbered, model_numbered = (all(name.isdecimal() for name in names) for names in (self.classes, classes))
-        if numbered and not model_numbered:
-            index = {str(number): number for number in range(len(classes))}
-        elif model_numbered and not numbered and len(classes) == len(self.classes):
-            index = {name: number for number, name in enumerate(self.classes)}
-        else:
-            index = {name: number for number, name in enumerate(classes)}
-        for name in (self.classes[label] for label in np.unique(self.labels)):
-            if name not in index:
-                raise InputError(f"the data has the class {name!r}, but the model has only: {', '.join(classes)}")
-        lookup = np.array([index.get(name, -1) for name in self.classes], np.int64)
-        return replace(self, labels=lookup[self.labels], classes=classes)
+
+def are_numbers(classes: tuple[str, ...]) -> bool:
+    numerals = all(name.isdecimal() and len(name) < 19 for name in classes)
+    return numerals and len(set(map(int, classes))) == len(classes)
+
+
+def class_numbers(classes: tuple[str, ...]) -> list[int]:
+    """Classes that are named by numbers have those numbers. Others are counted from 0."""
+    return list(map(int, classes)) if are_numbers(classes) else list(range(len(classes)))
 
 
 def at_most(rows: np.ndarray, limit: int | None) -> np.ndarray:

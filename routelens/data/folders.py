@@ -88,13 +88,13 @@ def read_folder(path: Path, split: Split, size: int | None) -> Dataset:
     labels = list(listing.files[split].values())
     identities = [identity_of(name) for name in listing.files[split]]
     for folder, label in listing.binary.items():
-        records = read_animal10n(folder, split).images
+        records = read_animal10n(folder, split).stored
         sources += list(records.transpose(0, 2, 3, 1))
         labels += [label] * len(records)
         identities += [f"{folder.name}/{index}" for index in range(len(records))]
     return Dataset(
-        images=decode_all(sources, (size, size) if size else None, f"Reading {split} images"),
-        labels=np.array(labels, dtype=np.int64),
+        stored=decode_all(sources, (size, size) if size else None, f"Reading {split} images"),
+        positions=np.array(labels, dtype=np.int64),
         classes=listing.classes,
         identities=np.unique(identities, return_inverse=True)[1],
     )

@@ -1,7 +1,8 @@
 """From what `--data` says, a name or a path, to decoded images."""
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from routelens.data.dataset import Dataset, Split
 from routelens.data.download import cache_folder, fetch
 from routelens.data.norb import read_smallnorb
 from routelens.errors import InputError, unknown
+from routelens.files import write_text
 
 SYSTEM_FOLDER = Path("/usr/share/datasets")  # where Debian puts Fashion-MNIST
 READERS = {
@@ -24,7 +26,7 @@ READERS = {
 
 
 @dataclass(frozen=True)
-class Data:
+class FoundData:
     """A data set that has been found on disk."""
 
     path: Path
@@ -35,28 +37,51 @@ class Data:
     def defaults(self) -> dict[str, Any]:
         return SOURCES[self.name].defaults if self.name else {}
 
+    @property
+    def title(self) -> str:
+        return self.name or self.path.name
+
     def read(self, split: Split, size: int | None = None) -> Dataset:
         """`size` is the side at which a folder's images are stored. Other formats keep their own."""
         if split not in ("train", "test"):
             raise unknown("split", split, ("train", "test"))
         if self.format in READERS:
-            return READERS[self.format](self.path, split)
-        from routelens.data.folders import read_folder  # late: only folders need an image decoder
+            dataset = READERS[self.format](self.path, split)
+        else:
+            from routelens.data.folders import read_folder  # late: only folders need an image decoder
 
-        return read_folder(self.path, split, size)
+            dataset = read_folder(self.path, split, size)
+        canvas = SOURCES[self.name].canvas if self.name else 0
+        dataset = replace(dataset, name=self.title, split=split).moved(canvas=canvas)
+        return self.as_tested(dataset) if split == "test" else dataset
+
+    def as_tested(self, dataset: Dataset) -> Dataset:
+        """With the rotation and shift that this set gives its test images."""
+        return dataset.moved(rotate=self.defaults.get("test_rotate"), shift=self.defaults.get("test_shift"))
 
 
 def load_data(
-    data: str | Path, split: Split = "test", *, data_dir: str | Path | None = None, size: int | None = None
+    data: str | Path,
+    split: Split = "test",
+    *,
+    data_dir: str | Path | None = None,
+    size: int | None = None,
+    rotate: float | None = None,
+    shift: int | None = None,
+    seed: int = 0,
 ) -> Dataset:
-    """One split of a named data set, or of the one at a path."""
-    return find_data(data, data_dir).read(split, size)
+    """One split of a named data set, or of the one at a path. It is a torch `Dataset`, and every analysis takes it.
+
+    `size` resizes the images of a folder. `rotate` (degrees) and `shift` (pixels) move each image by up to that much,
+    as `seed` decides, in place of the set's own test-time rotation or shift.
+    """
+    return find_data(data, data_dir).read(split, size).moved(rotate=rotate, shift=shift, seed=seed)
 
 
-def find_data(data: str | Path, data_dir: str | Path | None = None, *, download: bool = True) -> Data:
+def find_data(data: str | Path, data_dir: str | Path | None = None, *, download: bool = True) -> FoundData:
     if isinstance(data, str) and data in SOURCES:
         path = _named_folder(data, data_dir or os.environ.get("ROUTELENS_DATA"), download)
-        return Data(path, _identified(path).format, data)
+        return FoundData(path, _identified(path).format, data)
     path = Path(data).expanduser().absolute()
     if not path.exists():
         is_bare_word = Path(data).name == str(data) and not path.suffix
@@ -64,24 +89,24 @@ def find_data(data: str | Path, data_dir: str | Path | None = None, *, download:
     return _identified(path)
 
 
-def _identified(path: Path) -> Data:
+def _identified(path: Path) -> FoundData:
     if path.is_file():
         if path.suffix.lower() == ".npz":
-            return Data(path, "npz", None)
+            return FoundData(path, "npz", None)
         if "cifar" in path.name.lower() or path.name.endswith((".tar.gz", ".tgz")):
-            return Data(path, "cifar10", "cifar10")
+            return FoundData(path, "cifar10", "cifar10")
         raise InputError(f"{path} is not a data set: give a folder, an .npz file or CIFAR-10's binary archive")
     if any(path.glob("*idx[13]-ubyte*")):
-        return Data(path, "idx", idx.idx_name(path))
+        return FoundData(path, "idx", idx.idx_name(path))
     if records.holds_animal10n(path):
-        return Data(path, "animal10n", None)
+        return FoundData(path, "animal10n", None)
     if any(path.glob("*_batch*.bin")) or any(
         (path / n).exists() for n in (records.CIFAR_ARCHIVE, records.CIFAR_FOLDER)
     ):
-        return Data(path, "cifar10", "cifar10")
+        return FoundData(path, "cifar10", "cifar10")
     if any(path.glob("smallnorb-*.mat*")):
-        return Data(path, "smallnorb", "smallnorb")
-    return Data(path, "folder", None)
+        return FoundData(path, "smallnorb", "smallnorb")
+    return FoundData(path, "folder", None)
 
 
 def _named_folder(name: str, data_dir: str | Path | None, download: bool) -> Path:
@@ -105,3 +130,16 @@ def _named_folder(name: str, data_dir: str | Path | None, download: bool) -> Pat
                 raise InputError(f"{name} has not been downloaded yet")
             fetch(source.url + file, checksum, folder / file)
     return folder
+
+
+def remember_place(data: FoundData, digest: int) -> None:
+    """A checkpoint holds only the name of a named set, so that sharing it shows no path. The cache holds that."""
+    with suppress(ImportError, OSError):
+        if data.name != "sample":
+            write_text(cache_folder() / "places" / str(digest), str(data.path))
+
+
+def last_seen_at(digest: int) -> Path | None:
+    with suppress(ImportError, OSError):
+        return Path((cache_folder() / "places" / str(int(digest))).read_text(encoding="utf-8"))
+    return None

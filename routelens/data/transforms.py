@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,8 +28,19 @@ def fitted(images: Tensor, size: int, fit: str) -> Tensor:
         return images
     if fit == "resize":
         return interpolate(images, (size, size), mode="bilinear", antialias=max(rows, columns) > size)
-    top, left = (size - rows) // 2, (size - columns) // 2
-    return pad(images, (left, size - columns - left, top, size - rows - top))
+    return window(images, size, size)
+
+
+def window(images: Tensor, rows: int, columns: int) -> Tensor:
+    """Images padded with 0, or cropped, about their centre."""
+    more_rows, more_columns = rows - images.shape[-2], columns - images.shape[-1]
+    top, left = more_rows // 2, more_columns // 2
+    return pad(images, (left, more_columns - left, top, more_rows - top))
+
+
+def as_grey(images: Tensor) -> Tensor:
+    """Images whose channels are all the same, with only one."""
+    return images[:, :1].clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,8 @@ class Augmentation:
     def __post_init__(self) -> None:
         if not 0 <= self.rotate <= 180:
             raise InputError(f"rotate must be from 0 to 180 degrees, not {self.rotate}")
+        if self.shift < 0:
+            raise InputError(f"shift must be at least 0 pixels, not {self.shift}")
 
     def __call__(self, images: Tensor, draws: Tensor, size: int, fit: str) -> Tensor:
         """Augment and fit `images`, as `draws` [batch, DRAWS] from U(0, 1) decide."""
@@ -63,12 +75,29 @@ class Augmentation:
         return images
 
 
-class Moves(NamedTuple):
-    """How test images are rotated and shifted, and the side and fit that they then have."""
+@dataclass(frozen=True)
+class Moves:
+    """How a data set's test images are rotated and shifted. It is done before any model resizes them."""
 
-    augmentation: Augmentation
-    size: int
-    fit: str
+    rotate: float = 0.0
+    shift: int = 0
+    canvas: int = 0  # the side to which smaller images are padded first
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        Augmentation(rotate=self.rotate, shift=self.shift)  # refuses what is out of range
+
+    def __bool__(self) -> bool:
+        return bool(self.rotate or self.shift or self.canvas)
+
+    def __str__(self) -> str:
+        turned, shifted = f"rotated by up to {self.rotate:g}°", f"shifted by up to {self.shift} px"
+        return " and ".join([turned] * bool(self.rotate) + [shifted] * bool(self.shift))
+
+    def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
+        rows, columns = (max(side, self.canvas) for side in images.shape[-2:])
+        moved = Augmentation(rotate=self.rotate, shift=self.shift)(images, draws, max(rows, columns), "window")
+        return window(moved, rows, columns)
 
 
 def _moved(images: Tensor, radians: Tensor, pixels: Tensor) -> Tensor:

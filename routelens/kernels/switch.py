@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 F = TypeVar("F", bound=Callable[..., Any])
 
 enabled = os.environ.get("ROUTELENS_KERNELS") != "0"
+route_is_watched = False
 INSTALLED = {"cpu": find_spec("llvmlite") is not None, "cuda": find_spec("triton") is not None}
 SMALLEST = {"cpu": 2**18, "cuda": 2**16}  # vote elements; with fewer, the loop is done long before a kernel compiles
 WIDEST = 2048  # outputs · dim, which must fit in registers or near them
@@ -27,6 +28,17 @@ def kernels(on: bool) -> Iterator[None]:
         yield
     finally:
         enabled = before
+
+
+@contextmanager
+def routing_by_loop() -> Iterator[None]:
+    """Calls of `routelens.route` use no kernel, so that their steps can be watched. Capsule layers still do."""
+    global route_is_watched
+    before, route_is_watched = route_is_watched, True
+    try:
+        yield
+    finally:
+        route_is_watched = before
 
 
 def untraced(function: F) -> F:

@@ -3,7 +3,7 @@
 import io
 import pickle
 import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from routelens.devices import find_device
 from routelens.errors import InputError, first_line
 from routelens.files import replacing
 from routelens.models.inputs import Task
+from routelens.models.layers import capsule_layers
 from routelens.models.network import Network
 from routelens.models.registry import build
 from routelens.models.wrapping import unwrapped
@@ -32,7 +33,7 @@ def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "task": asdict(model.task),
-        "info": model.info,
+        "info": model.info | _routing_now(model),
         "weights": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
         **extra,
     }
@@ -41,6 +42,18 @@ def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
     torch.save(contents, buffer)
     with replacing(Path(path), durable=True) as file:
         file.write(buffer.getbuffer())
+
+
+def _routing_now(model: Network) -> dict[str, Any]:
+    """How the layers route at this moment, which inside `rerouted` is not how they were built."""
+    plans = {name: _plain(layer.routing) for name, layer in capsule_layers(model).items()}
+    built = _plain(Routing(**model.info["routing"]))
+    changed = {name: plan for name, plan in plans.items() if plan != built}
+    return {"rerouted": changed} if changed or "rerouted" in model.info else {}
+
+
+def _plain(routing: Routing) -> dict[str, Any]:
+    return asdict(replace(routing, edit=None))
 
 
 def read_tensors(path: Path) -> Any:
@@ -91,7 +104,9 @@ def load(path: str | Path, device: str | torch.device = "cpu") -> Network:
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use up
             model = build(info["arch"], Task(**contents["task"]), Routing(**info["routing"]), **info["options"])
         model.load_state_dict(contents["weights"])
+        for name, plan in info.get("rerouted", {}).items():
+            capsule_layers(model)[name].routing = Routing(**plan)
     except (LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(f"{path} does not fit the model that it describes ({error!r:.200})") from error
-    model.info = info
+    model.info, model.checkpoint = info, str(path)
     return model.to(find_device(device)).eval()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from routelens.data.transforms import Augmentation, Moves, fitted, unit_range
+from routelens.data.dataset import Dataset
+from routelens.data.transforms import fitted, unit_range
 from routelens.errors import InputError
 
 
@@ -24,8 +25,15 @@ class Task:
     def channels(self) -> int:
         return self.image_shape[0]
 
-    def moves(self, rotate: float, shift: int) -> Moves:
-        return Moves(Augmentation(rotate=rotate, shift=shift), self.size, self.fit)
+    @property
+    def window(self) -> int | None:
+        """The side to which the network pads or crops its images, if it does not resize them."""
+        return self.size if self.fit == "window" else None
+
+    def tested_on(self, dataset: Dataset, rotate: float | None, shift: int | None) -> Dataset:
+        """`dataset` under that rotation and shift. A shift may use all of the network's window."""
+        canvas = self.window if shift and not dataset.moves.canvas else None
+        return dataset.moved(rotate=rotate, shift=shift, canvas=canvas)
 
     def check(self, shape: tuple[int, ...]) -> None:
         """Refuse a batch shape that is neither the data set's nor the first layer's."""

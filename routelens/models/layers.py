@@ -158,8 +158,16 @@ def capsule_layers(model: nn.Module) -> dict[str, CapsuleLayer]:
 
 @contextmanager
 def rerouted(model: nn.Module, **changes: Any) -> Iterator[None]:
-    """Route otherwise for a while, in a model or one layer: `with rerouted(model, iterations=10): ...`."""
+    """Route otherwise for a while, in a model or one layer: `with rerouted(model, iterations=10): ...`.
+
+    The `changes` are fields of `Routing`.
+    """
     before = {layer: layer.routing for layer in capsule_layers(model).values()}
+    if changes and not before:
+        raise InputError(
+            f"{type(model).__name__} has no routelens capsule layer, so it cannot take {', '.join(changes)}; "
+            "`routelens intervene` and routelens.editing replace the links of any model, and iters= sets their count"
+        )
     try:
         for layer, plan in before.items():
             layer.routing = plan.changed(**changes)

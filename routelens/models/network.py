@@ -64,6 +64,7 @@ class Network(nn.Module):
         self.task = task
         self.scores_are_lengths = scores_are_lengths
         self.info: dict[str, Any] = {}  # what its checkpoint says of it: settings, results, versions
+        self.checkpoint = ""  # the file that it was loaded from
         self.prepare = Prepare(task)
         self.stem = stem
         self.stage_names = list(stages)
@@ -72,25 +73,26 @@ class Network(nn.Module):
         self.readout = readout
         self.decoder = decoder
 
+    def __repr__(self) -> str:
+        weights = sum(weight.numel() for weight in self.parameters())
+        layers = ", ".join(self.stage_names) or "none"
+        return f"<Network {self.info.get('arch', '')}: {weights:,} parameters; routed layers: {layers}>"
+
     def forward(self, images: Tensor) -> Tensor:
         return self.run(images).scores
 
     def run(self, images: Tensor, labels: Tensor | None = None) -> NetworkOutput:
         """With `labels`, a model that has a decoder also reports its reconstruction error."""
-        outcome = self.run_from(self.stem(self.prepare(images)), 0)
-        if self.decoder is not None and labels is not None:
-            class_poses = outcome.routed[self.stage_names[-1]].outputs
-            outcome.reconstruction_error = self.decoder(class_poses, labels, self.prepare.pixels(images))
-        return outcome
-
-    def run_from(self, state: Any, first_stage: int) -> NetworkOutput:
-        """Go on from `state`, the output of whatever precedes stage number `first_stage`."""
-        routed = {}
-        for name in self.stage_names[first_stage:]:
+        state, routed = self.stem(self.prepare(images)), {}
+        for name in self.stage_names:
             stage = getattr(self, name)
             if isinstance(stage, ResidualCapsules):
                 state, parts = stage(state.outputs, state.activations)
                 routed.update({f"{name}.{part}": result for part, result in parts.items()})
             else:
                 state = routed[name] = stage(state.outputs, state.activations)
-        return NetworkOutput(self.readout(state), routed)
+        outcome = NetworkOutput(self.readout(state), routed)
+        if self.decoder is not None and labels is not None:
+            class_poses = outcome.routed[self.stage_names[-1]].outputs
+            outcome.reconstruction_error = self.decoder(class_poses, labels, self.prepare.pixels(images))
+        return outcome

@@ -12,6 +12,7 @@ from routelens.csv_files import write_csv
 from routelens.data.images import find_images, read_image
 from routelens.errors import InputError
 from routelens.files import replacing, sole_writer
+from routelens.parts.contact_sheet import SheetRow, contact_sheet
 from routelens.parts.donors import choose_donors, donor_pool
 from routelens.parts.journal import appending, read_journal
 from routelens.parts.landmark_model import find_landmark_model
@@ -19,7 +20,6 @@ from routelens.parts.layout import CONTACT_SHEET, FOLDERS, MANIFEST, output_path
 from routelens.parts.manifest import manifest_table
 from routelens.parts.photo import Donor, PhotoResult, PhotoSwapper, Recipe
 from routelens.parts.workers import swappers
-from routelens.plots.contact_sheet import SheetRow, contact_sheet
 from routelens.progress import track
 
 SHEET_ROWS = 8

@@ -1,25 +1,108 @@
-"""From models and images to a report."""
+"""From models and images to a report: every analysis that applies, from one reading of the images."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from routelens.analyses.analysis import analysis_names, find_analysis
+from routelens.analyses.result import Result
+from routelens.analyses.runner import analyze
+from routelens.capture.adapter import Adapter
+from routelens.capture.opening import adapter_for
 from routelens.errors import InputError
-from routelens.report.page import Report
-from routelens.report.survey import survey
+from routelens.iterations import Counts, counts_asked
+from routelens.report.faults import Faults
+from routelens.report.page import OWN_ENTROPY, ModelReport, Report
+
+FIRST = ("evaluate", "intervene", "agreement", "polarization", "entropy", "measures", "parse-tree", "mean-tree")
 
 
 def build_report(
-    models: nn.Module | Mapping[str, nn.Module],
-    batches: Iterable[Any] | None = None,
-    reference: Iterable[Any] | None = None,
-    **options: Any,
+    models: nn.Module | Mapping[str, nn.Module], batches: Any = None, reference: Any = None, **options: Any
 ) -> Report:
-    """A report on one model, or on several by name. `options` are those of `survey`."""
+    """A report on one model, or on several by name. `reference` is batches of other images, for the interventions.
+
+    The keywords are `iters`, `by`, `seed`, `caption`, `images` (by title, for the parse trees), `swapped` and
+    `face_options` (for the face test), and the options of any analysis.
+    """
     named = {type(models).__name__: models} if isinstance(models, nn.Module) else models
     if not isinstance(named, Mapping) or not named:
         raise InputError("give one model, or a dict of models by name")
     if len(named) > 1 and (isinstance(batches, Iterator) or isinstance(reference, Iterator)):
         raise InputError("several models need batches that can be read more than once, such as a list or DataLoader")
-    return Report({str(name): survey(model, batches, reference, **options) for name, model in named.items()})
+    return Report({str(name): report_on(model, batches, reference, **options) for name, model in named.items()})
+
+
+def report_on(
+    model: nn.Module,
+    batches: Any = None,
+    reference: Any = None,
+    *,
+    iters: Counts = None,
+    iterations: Counts = None,
+    by: str | None = None,
+    seed: int = 0,
+    caption: str = "",
+    swapped: str | Path | None = None,
+    face_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> ModelReport:
+    adapter = adapter_for(model, seed, {by} if by else set())
+    faces = None
+    if swapped is not None:
+        faces = _face_test(adapter, Path(swapped), seed, face_options or {}, options)
+    sweep = counts_asked(iters, iterations) or adapter.default_counts(sweep=True)
+    own = adapter.own_count and sweep[-1]  # the highest count of a saved trace stands for the model's own
+
+    names = [name for name in dict.fromkeys([*FIRST, *analysis_names()]) if find_analysis(name).in_report]
+    analyses: dict[str, Any] = {"check": Faults, **{name: name for name in names}, OWN_ENTROPY: "entropy"}
+    counts = {name: sweep for name in names if name == "entropy" or find_analysis(name).sweeps}
+    groups = {
+        f"{find_analysis(name).file_name}_by_group": name for name in names if by and not find_analysis(name).one_count
+    }
+    results = analyze(
+        adapter,
+        batches,
+        analyses | groups,
+        {name: counts.get(name, own) for name in analyses | groups},
+        by=dict.fromkeys(groups, by or ""),
+        seed=seed,
+        skip=True,
+        reference=reference,
+        **options,
+    )
+    for result in results.values():
+        result.caption = caption or result.caption
+    if reference is None and "intervene" in results:
+        results.left_out["matched, frozen and shuffled links"] = "they need reference images"
+    found = [*results.values(), *filter(None, [faces])]
+    if not found:
+        raise InputError(next(iter(results.left_out.values())))
+    left_out = {name: reason for name, reason in results.left_out.items() if name != OWN_ENTROPY}
+    return ModelReport({each.file_name: each for each in found}, left_out, results.notes, adapter.collapsed)
+
+
+def _face_test(
+    model: Adapter, swapped: Path, seed: int, face_options: Mapping[str, Any], options: dict[str, Any]
+) -> Result:
+    """Unless `options` has images for the parse trees, it gains the first face and its swap."""
+    from routelens.analyses.compositionality import SwappedFaces, score_faces  # late: most reports have no faces
+    from routelens.data.images import decode_all
+    from routelens.parts.layout import FOLDERS, counterpart
+
+    live = model.live()
+    scored = score_faces(live.module, swapped, **face_options)
+    if not options.get("images"):
+        first, size = scored.iloc[0], face_options.get("size")
+        files: list[Any] = [swapped / counterpart(first.output, kind) for kind in ("intact", "swapped")]
+        shape = live.task.image_shape[1:] if live.task else size and (size, size)
+        pair: Tensor = torch.from_numpy(decode_all(files, shape, "Reading faces"))
+        titles = [
+            f"the first face tested ({first.output.removeprefix(FOLDERS['swapped'] + '/')})",
+            "the same face, swapped",
+        ]
+        options |= {"images": dict(zip(titles, pair, strict=True)), "label": first.face_class}
+    return Result.of(SwappedFaces(scored, seed), live.name, str(swapped))

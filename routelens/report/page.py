@@ -1,44 +1,80 @@
-"""The report: surveys in, one HTML page out."""
+"""The report: each model's results in, one HTML page out."""
 
 from __future__ import annotations
 
+import inspect
 from base64 import b64encode
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
-from routelens import __version__, wording
+from routelens import __version__
+from routelens.analyses.result import Result
+from routelens.csv_files import write_csv
+from routelens.drawing import AnyFigure, png_bytes
 from routelens.files import write_text
-from routelens.plots.parse_tree import plot_mean_tree, plot_parse_trees
-from routelens.plots.style import AnyFigure, png_bytes
-from routelens.report.sections import SECTIONS
 
-if TYPE_CHECKING:
-    from routelens.report.survey import Survey
-
+OWN_ENTROPY = "entropy_own"
+MOST_ROWS = 300  # of a table on the page
 DPI = 200
 PIXELS_PER_INCH = 125  # on the page
 COLLAPSED = "This run collapsed: it is hardly better than guessing, so what follows says little about routing."
 
 
-@dataclass
+@dataclass(repr=False)
+class ModelReport:
+    results: dict[str, Result]  # by the name of their files
+    left_out: dict[str, str]  # each analysis that does not apply, and why
+    notes: list[str]
+    collapsed: bool
+
+    def __repr__(self) -> str:
+        return f"<ModelReport: {', '.join(self.results)}>"
+
+    @property
+    def caption(self) -> str:
+        return next(iter(self.results.values())).caption
+
+    @cached_property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """By the name of their CSV file."""
+        return {key: x for name, each in self.results.items() for key, x in {name: each.table, **each.details}.items()}
+
+    @property
+    def remarks(self) -> list[str]:
+        """The notes, and what was left out."""
+        reasons = {
+            why: [name for name in self.left_out if self.left_out[name] == why] for why in self.left_out.values()
+        }
+        return [*self.notes, *(f"Left out: {', '.join(names)} ({why})." for why, names in reasons.items())]
+
+
+@dataclass(repr=False)
 class Report:
-    surveys: dict[str, Survey] = field(repr=False)  # by the model's name
+    """One offline page. A notebook shows it, and `save` writes it."""
+
+    surveys: dict[str, ModelReport]  # by the model's name
+
+    def __repr__(self) -> str:
+        return f"<Report on {', '.join(self.surveys)}>"
 
     @cached_property
     def findings(self) -> dict[str, dict[str, str]]:
         """For each model, a sentence from each analysis."""
-        return {name: _sentences(survey) for name, survey in self.surveys.items()}
+        return {name: _sentences(model) for name, model in self.surveys.items()}
 
     @cached_property
     def figures(self) -> dict[str, dict[str, AnyFigure]]:
-        return {name: _figures(name, survey) for name, survey in self.surveys.items()}
+        return {
+            name: {key: each.plot() for key, each in model.results.items() if each.has_figure and key != OWN_ENTROPY}
+            for name, model in self.surveys.items()
+        }
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
@@ -60,11 +96,35 @@ class Report:
         templates.filters |= {"cell": _cell, "picture": _picture}
         histograms = {name: _histograms(survey.tables) for name, survey in self.surveys.items()}
         counts = sorted({each["count"] for layers in histograms.values() for row in layers.values() for each in row})
+        sections = {key: each for model in self.surveys.values() for key, each in model.results.items()}
+        sections = {key: each for key, each in sections.items() if key not in ("findings", "evaluation", OWN_ENTROPY)}
+        templates.filters["about"] = lambda analysis: inspect.cleandoc(type(analysis).__doc__ or "").split("\n\n", 1)[
+            -1
+        ]
         page = templates.get_template("report.html")
-        return page.render(report=self, sections=SECTIONS, histograms=histograms, counts=counts, version=__version__)
+        return page.render(
+            report=self,
+            sections=sections,
+            histograms=histograms,
+            counts=counts,
+            most_rows=MOST_ROWS,
+            version=__version__,
+        )
 
     def save(self, path: str | Path) -> Path:
+        """Write the page alone."""
         return write_text(Path(path), self.html)
+
+    def write(self, folder: Path) -> None:
+        """The page, with each model's tables and figures beside it, or in a numbered folder if there are several."""
+        several = len(self.surveys) > 1
+        for number, (name, model) in enumerate(self.surveys.items(), 1):
+            for key, result in model.results.items():
+                result.write(folder / f"model{number}" if several else folder, self.figures[name].get(key))
+        if several:
+            data = [next(iter(model.results.values())).data for model in self.surveys.values()]
+            write_csv(self.comparison.assign(data=data), folder / "comparison.csv")
+        self.save(folder / "report.html")
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and script apart from the notebook's.
@@ -72,30 +132,12 @@ class Report:
         return f'<iframe {look} sandbox="allow-scripts" srcdoc="{escape(self.html)}"></iframe>'
 
 
-def _sentences(survey: Survey) -> dict[str, str]:
-    writers = {"findings": wording.faults, "evaluation": wording.accuracy}
-    writers |= {key: section.sentence for key, section in SECTIONS.items()}
-    tables = dict(survey.tables)
-    if "entropy" in tables:  # P1's measure is of the model as it was trained
-        tables["entropy"] = tables["entropy_own"]
-    sentences = {"collapsed": COLLAPSED} if survey.collapsed else {}
-    sentences |= {key: write(tables[key]) for key, write in writers.items() if key in tables}
-    return sentences | ({"parse_tree": " ".join(map(wording.parse_tree, survey.trees))} if survey.trees else {})
-
-
-def _figures(name: str, survey: Survey) -> dict[str, AnyFigure]:
-    tables = survey.tables
-    figures = {
-        # The face test has images of its own, which the caption does not describe.
-        key: section.plot(tables[key].assign(model=name), "" if key == "compositionality" else survey.caption)
-        for key, section in SECTIONS.items()
-        if key in tables
-    }
-    if survey.trees:
-        figures["parse_tree"] = plot_parse_trees(survey.trees, tables["mean_tree"], survey.caption)
-    elif "mean_tree" in tables:
-        figures["parse_tree"] = plot_mean_tree(tables["mean_tree"], survey.caption)
-    return figures
+def _sentences(model: ModelReport) -> dict[str, str]:
+    sentences = {"collapsed": COLLAPSED} if model.collapsed else {}
+    sentences |= {key: result.summary for key, result in model.results.items()}
+    if OWN_ENTROPY in sentences:  # the measure is of the model as it was trained, and not at the sweep's last count
+        sentences["entropy"] = sentences.pop(OWN_ENTROPY)
+    return {key: sentence for key, sentence in sentences.items() if sentence}
 
 
 def _headline(tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
@@ -117,7 +159,7 @@ def _headline(tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
 
 def _histograms(tables: dict[str, pd.DataFrame]) -> dict[str, list[dict[str, Any]]]:
     """For each layer and iteration count, the heights of the bars from 0 to 1, and the numbers shown with them."""
-    if "polarization" not in tables:
+    if not {"polarization", "entropy"} <= tables.keys():
         return {}
     table = tables["polarization"].merge(tables["entropy"], on=["layer", "iterations"])
     return {

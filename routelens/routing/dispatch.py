@@ -46,6 +46,9 @@ def route(
     if activations is not None and _can_be_read(activations) and (activations < 0).any():
         raise InputError("activations must be at least 0: they are lengths or probabilities, not logits")
     plan = Routing(router, iterations, links, link_scale, detach_links, edit, options, iters=iters)
+    if switch.route_is_watched:
+        with switch.kernels(False):
+            return run(plan, plan.router_class(**options), Votes(votes), activations)
     return run(plan, plan.router_class(**options), Votes(votes), activations)
 
 

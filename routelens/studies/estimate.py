@@ -47,7 +47,7 @@ def _sizes(plan: Plan) -> tuple[tuple[int, ...], int]:
     if plan.data.format == "missing":
         return SOURCES[plan.data.name].shape if plan.data.name else (3, 128, 128), plan.study.images
     dataset = plan.data.read("train", 32)  # the side matters only to folders, whose runs set their own
-    return dataset.images.shape[1:], len(dataset)
+    return dataset.stored.shape[1:], len(dataset)
 
 
 def _images_seen(run: Run, images: int) -> int:

@@ -5,6 +5,7 @@ import logging
 import traceback
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from routelens.errors import InputError, JobError, first_line
 from routelens.files import sole_writer, write_text
 from routelens.kernels.memory import keep_freed_memory
 from routelens.models.checkpoint import load, read_checkpoint
-from routelens.plugins import run_plugins
-from routelens.studies.measuring import measure
+from routelens.studies.measuring import accuracies_under, measure
 from routelens.studies.runs import Run
 from routelens.training.setup import split_data
 from routelens.training.train import train
+from routelens.user_code import run_plugins
 
 PRETRAINED = "pretrained.pt"
 
@@ -60,7 +61,8 @@ class Job:
         if run.pretraining:
             settings["init_from"] = out.with_name(PRETRAINED)
             self._train(run.pretraining, settings["init_from"])
-        train(out, device=self.device, overwrite=True, **settings)
+        also_record = partial(accuracies_under, run.history_tests, run.settings.seed)
+        train(out, device=self.device, overwrite=True, also_record=also_record, **settings)
 
     def _measure(self) -> None:
         model = load(self.run.checkpoint, self.device)

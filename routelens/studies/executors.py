@@ -18,7 +18,7 @@ import torch
 
 from routelens.devices import find_device
 from routelens.errors import InputError, JobError, first_line
-from routelens.processes import end_with_parent
+from routelens.processes import end_with_parent, without_main_script
 from routelens.studies.execution import Job
 
 Executor = Callable[[list[Job]], Iterator[Job]]
@@ -49,7 +49,9 @@ def run_locally(jobs: list[Job], devices: list[str]) -> Iterator[Job]:
         device = free.get()
         try:
             with suppress(BrokenExecutor), ProcessPoolExecutor(1, context, end_with_parent) as process:
-                process.submit(replace(job, device=device)).result()
+                with without_main_script():
+                    running = process.submit(replace(job, device=device))
+                running.result()
         finally:
             free.put(device)
         return job

@@ -8,7 +8,7 @@ import numpy as np
 from routelens.analyses.compositionality import score_faces, summarise
 from routelens.data.folders import list_folder
 from routelens.data.images import read_image, resize
-from routelens.data.sources import Data
+from routelens.data.sources import FoundData
 from routelens.files import replacing
 from routelens.models import Network
 from routelens.parts.layout import MANIFEST, counterpart
@@ -18,7 +18,7 @@ from routelens.settings import Settings
 from routelens.training.setup import split_data
 
 
-def swap_held_out_faces(data: Data, settings: Settings, folder: Path) -> Path:
+def swap_held_out_faces(data: FoundData, settings: Settings, folder: Path) -> Path:
     """Returns the swapped set, which is made in `folder` unless it is there."""
     from routelens.parts.folder import swap_faces  # late: the workers that score faces need no dlib
 

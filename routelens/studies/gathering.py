@@ -7,10 +7,12 @@ import pandas as pd
 
 from routelens.csv_files import write_csv
 from routelens.parts.manifest import read_swapped
-from routelens.results.folder import RUNS, draw, write_about
-from routelens.results.summary import ROW
+from routelens.studies.metrics import find_metric
 from routelens.studies.planning import Plan
-from routelens.studies.study import METRICS, bundled_folder
+from routelens.studies.redraw import draw
+from routelens.studies.results import RUNS, write_about
+from routelens.studies.study import bundled_folder
+from routelens.studies.summary import ROW
 
 OPTIONAL = ("summary", "differences", "polarization", "agreement_history", "face_pair")
 
@@ -45,7 +47,7 @@ def _write_results(plan: Plan, folder: Path) -> None:
         folder,
         title=study.title,
         caption=_caption(plan, table),
-        metrics={name: METRICS[name] for name in study.metrics},
+        metrics={name: find_metric(name).label for name in study.metrics},
         rows=list(dict.fromkeys((cell.model, cell.variant, cell.test_name) for cell in study.cells(plan.scale))),
         published=_published(plan),
         baseline=study.baseline,

@@ -1,20 +1,17 @@
 """A study's metrics for one trained model."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from routelens.analyses.agreement import agreement
-from routelens.analyses.entropy import entropy
-from routelens.analyses.passes import passes
-from routelens.analyses.polarization import polarization
+from routelens.analyses.evaluation import ClassScores
+from routelens.analyses.runner import analyze
 from routelens.data.batches import Batches
 from routelens.data.dataset import at_most
-from routelens.errors import InputError
-from routelens.metrics.agreement import SHARES
 from routelens.models import Network, rerouted
-from routelens.studies.runs import Measurement
+from routelens.studies.metrics import find_metric
+from routelens.studies.runs import Measurement, digest
 from routelens.training.setup import Rows
 
 HISTOGRAM_COUNTS = (1, 2, 3, 5, 10)
@@ -22,55 +19,57 @@ HISTOGRAM_COUNTS = (1, 2, 3, 5, 10)
 
 def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -> dict[str, Any]:
     """Plain values: `metrics`, the number of images, and `polarization` rows if they were asked for."""
-    test, wanted, settings = measurement.test, set(measurement.metrics), model.info["settings"]
-    moves = model.task.moves(test.get("rotate", settings["test_rotate"]), test.get("shift", settings["test_shift"]))
-    rows = at_most(scored.rows, test.get("limit"))
-    batches = Batches(scored.dataset, rows=rows, moved=moves)
-    changes = {"router": test.get("router"), "links": test.get("links"), "iterations": test.get("iters")}
-
-    torch.manual_seed(seed)
-    result: dict[str, Any] = {"test_images": len(rows)}
-    values: dict[str, float] = {}
-    with rerouted(model, **{name: value for name, value in changes.items() if value is not None}):
-        scores = _scores(model, batches)
-        if model.stage_names:
-            values |= _of_links(model, batches, wanted)
-            if measurement.polarization:
-                result["polarization"] = polarization(model, batches, HISTOGRAM_COUNTS).to_dict("list")
+    test, batches = measurement.test, _batches(model, scored, measurement.test)
+    metrics = {name: find_metric(name) for name in ["accuracy", *measurement.metrics]}
+    analyses: dict[str, Any] = {each.analysis: each.analysis for each in metrics.values() if each.analysis}
+    analyses |= {"scores": ClassScores} | ({"histograms": "polarization"} if measurement.polarization else {})
+    with _routed_as_in(test, model):
+        results = analyze(model, batches, analyses, {"histograms": HISTOGRAM_COUNTS}, seed=seed, skip=True)
+        values = {name: each.of(results[each.analysis]) for name, each in metrics.items() if each.analysis in results}
         if measurement.swapped:
             from routelens.studies.faces import face_metrics  # late: only face studies need an image decoder
 
             values |= face_metrics(model, measurement.swapped, test.get("limit"))
-    values |= _of_scores(scores, torch.from_numpy(scored.dataset.labels[rows]), model.scores_are_lengths)
-    # The history's last row is of all images, and the earlier ones only of those that the test is limited to.
-    values["best_accuracy"] = max([values["accuracy"], *(100 * row["accuracy"] for row in model.info["history"][:-1])])
-    if "flipped" in wanted:
-        values["flipped"] = 100 * (scores.argmax(-1) != _scores(model, batches).argmax(-1)).double().mean().item()
-    metrics = {name: float(values[name]) for name in measurement.metrics if name in values}
-    return result | {"metrics": metrics, "history": model.info["history"] if settings["record_agreement"] else []}
+
+    answers = results["scores"].table
+    scores = ClassScores.matrix(answers)
+    confidence = (scores if model.scores_are_lengths else scores.softmax(-1)).amax(-1)  # a length is read as a chance
+    values["overconfidence"] = 100 * float(confidence.mean()) - values["accuracy"]
+    if "flipped" in metrics:
+        plain = analyze(model, batches, {"scores": ClassScores}, seed=seed)["scores"].table
+        values["flipped"] = 100 * float(np.mean(plain.prediction != answers.prediction))
+    if "best_accuracy" in metrics:
+        earlier = (row[_history_column(test)] for row in model.info["history"][:-1])
+        values["best_accuracy"] = max([values["accuracy"], *(100 * each for each in earlier)])
+
+    result: dict[str, Any] = {"test_images": len(batches.rows)}
+    if "histograms" in results:
+        result["polarization"] = results["histograms"].table.to_dict("list")
+    result["metrics"] = {name: float(values[name]) for name in measurement.metrics if name in values}
+    return result | {"history": model.info["history"] if model.info["settings"]["record_agreement"] else []}
 
 
-def _scores(model: Network, batches: Batches) -> Tensor:
-    scores = torch.cat([each.scores for each in passes(model, batches, links=False)]).cpu().double()
-    if scores.isnan().any():
-        raise InputError("the model's scores are NaN under this test")
-    return scores
+def accuracies_under(tests: list[dict[str, Any]], seed: int, model: Network, scored: Rows) -> dict[str, float]:
+    """More columns for a row of the history, so that a test's best accuracy is of that test."""
+    columns = {}
+    for test in tests:
+        with _routed_as_in(test, model):
+            results = analyze(model, _batches(model, scored, test), "evaluate", seed=seed)
+        columns[_history_column(test)] = float(results["evaluate"].table.accuracy.item())
+    return columns
 
 
-def _of_scores(scores: Tensor, labels: Tensor, are_lengths: bool) -> dict[str, float]:
-    """A capsule's length is read as the probability of its class."""
-    accuracy = (scores.argmax(-1) == labels).double().mean().item()
-    confidence = (scores if are_lengths else scores.softmax(-1)).amax(-1).mean().item()
-    return {"accuracy": 100 * accuracy, "overconfidence": 100 * (confidence - accuracy)}
+def _history_column(test: dict[str, Any]) -> str:
+    return "accuracy" if test.keys() <= {"limit"} else f"accuracy/{digest(test)}"
 
 
-def _of_links(model: Network, batches: Batches, wanted: set[str]) -> dict[str, float]:
-    values: dict[str, float] = {}
-    if wanted & {"entropy", "information"}:
-        values |= entropy(model, batches)[["entropy", "information"]].sum().to_dict()
-    if wanted & {"near_zero", "near_one"}:
-        by_layer = polarization(model, batches).drop_duplicates("layer")
-        values |= (100 * by_layer[["near_zero", "near_one"]].mean()).to_dict()
-    if wanted & set(SHARES):
-        values |= (100 * agreement(model, batches)[list(SHARES)].iloc[0]).to_dict()
-    return values
+def _batches(model: Network, scored: Rows, test: dict[str, Any]) -> Batches:
+    settings = model.info["settings"]
+    rotate, shift = test.get("rotate", settings["test_rotate"]), test.get("shift", settings["test_shift"])
+    return Batches(model.task.tested_on(scored.dataset, rotate, shift), rows=at_most(scored.rows, test.get("limit")))
+
+
+def _routed_as_in(test: dict[str, Any], model: Network) -> AbstractContextManager[None]:
+    """A CNN among the models is measured as it is."""
+    changes = {name: test[name] for name in ("router", "links", "iters") if name in test and model.stage_names}
+    return rerouted(model, **changes)

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from routelens.data.catalogue import SOURCES
-from routelens.data.sources import Data, find_data
+from routelens.data.sources import FoundData, find_data
 from routelens.errors import InputError
+from routelens.studies.metrics import FACE_METRICS, METRICS
 from routelens.studies.runs import Measurement, Run, Runs, digest
-from routelens.studies.study import FACE_METRICS, Cell, Study
+from routelens.studies.study import Cell, Study
 from routelens.training.setup import completed
 
 
@@ -17,14 +18,14 @@ class Plan:
 
     study: Study
     scale: str
-    data: Data
+    data: FoundData
     missing: str = ""  # why its data cannot be had
     replaced: bool = False  # by --data
     rows: list[tuple[Cell, Run, Measurement]] = field(default_factory=list)
 
     @property
     def data_name(self) -> str:
-        return self.data.name or self.data.path.name
+        return self.data.title
 
     @property
     def folder_name(self) -> str:
@@ -60,6 +61,7 @@ class Planner:
             code = self.runs.measuring_code + (
                 self.runs.router_code(cell.test["router"]) if "router" in cell.test else []
             )
+            code += self.runs.plugin_code if set(study.metrics) - set(METRICS) else []
             measurement = Measurement(cell.test, study.metrics, "polarization" in study.figures, swapped, code)
             run = self.runs.add(cell, data, others.get((cell.pretrain or {}).get("data")), measurement)
             plan.rows.append((cell, run, measurement))
@@ -69,7 +71,7 @@ class Planner:
         """A smoke run needs no download."""
         return "sample" if self.scale == "smoke" and name in SOURCES else name
 
-    def _find(self, name: str) -> tuple[Data, str]:
+    def _find(self, name: str) -> tuple[FoundData, str]:
         """The data, or a placeholder and the reason. A relative path may also lie under `data_dir`."""
         named = name in SOURCES
         path = self.data_dir / name if self.data_dir and (self.data_dir / name).exists() else Path(name)
@@ -77,9 +79,9 @@ class Planner:
             return find_data(name if named else path, self.data_dir, download=not self.dry), ""
         except InputError as error:
             reason = str(error) if named or path.exists() else f"there is no data set named {name}, nor such a path"
-            return Data(path, "missing", name if named else None), reason
+            return FoundData(path, "missing", name if named else None), reason
 
-    def _swapped(self, cell: Cell, data: Data) -> Path:
+    def _swapped(self, cell: Cell, data: FoundData) -> Path:
         from routelens.studies.faces import swap_held_out_faces  # late: only face studies need an image decoder
 
         settings = completed(cell.settings, data)

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import routelens
-from routelens.data.sources import Data
+from routelens.data.sources import FoundData
 from routelens.routing.router import BASELINES, find_router, is_built_in
 from routelens.settings import Settings
 from routelens.studies.study import Cell
 from routelens.training.setup import completed, routing_of
+from routelens.user_code import source_digest
 
 PACKAGE = Path(routelens.__file__).parent
 TRAINING_CODE = ("data", "kernels", "models", "routing", "training")
-MEASURING_CODE = ("analyses", "parts", "metrics", "studies")
+MEASURING_CODE = ("analyses", "capture", "parts", "studies")
 
 
 def digest(value: Any) -> str:
@@ -69,9 +70,10 @@ class Measurement:
 class Run:
     folder: Path
     settings: Settings
-    data: Data
+    data: FoundData
     pretraining: "Run | None" = None
     label: str = ""  # the first row that asked for it
+    history_tests: list[dict[str, Any]] = field(default_factory=list)  # whose accuracy is recorded as it trains
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
     @property
@@ -103,33 +105,42 @@ class Runs:
 
     def __init__(self, folder: Path, plugins: tuple[Path, ...] = ()) -> None:
         self.folder, self.plugins = folder.absolute(), plugins
+        self.plugin_code = [source_digest(plugins)]
         self.by_key: dict[str, Run] = {}
         self.content_digest = cache(content_digest)
         self.training_code, self.measuring_code = source_digests(TRAINING_CODE), source_digests(MEASURING_CODE)
 
     def router_code(self, name: str) -> list[str]:
-        plugins = [] if is_built_in(name) else [self.content_digest(path) for path in self.plugins]
+        plugins = [] if is_built_in(name) else self.plugin_code
         return plugins if name in BASELINES else plugins + router_digests(find_router(name))
 
-    def data_digest(self, data: Data) -> str:
+    def data_digest(self, data: FoundData) -> str:
         return str(data.path) if data.format == "missing" else self.content_digest(data.path)
 
-    def add(self, cell: Cell, data: Data, other_data: Data | None, measurement: Measurement) -> Run:
+    def add(self, cell: Cell, data: FoundData, other_data: FoundData | None, measurement: Measurement) -> Run:
         """`other_data` is what the cell pretrains on."""
         # Testing on all images at every epoch would cost a short run more than its training.
         settings = {"record_limit": cell.test.get("limit")} | cell.settings
         reads_history = "best_accuracy" in measurement.metrics or cell.settings.get("record_agreement", False)
         pretraining = None
         if cell.pretrain is not None:
-            pretraining = self._run(settings | cell.pretrain, other_data or data, None, False)
-        run = replace(
-            self._run(settings, data, pretraining, reads_history), label=f"{cell.model} {cell.variant}".strip()
-        )
+            pretraining = self._run(settings | cell.pretrain, other_data or data, None, False, [])
+        # The history's own accuracy serves a test that changes nothing but the number of images.
+        tests = [each for each in cell.all_tests if each.keys() - {"limit"} and "best_accuracy" in measurement.metrics]
+        run = self._run(settings, data, pretraining, reads_history, tests)
+        run = replace(run, label=f"{cell.model} {cell.variant}".strip(), history_tests=tests)
         run = self.by_key.setdefault(run.folder.name, run)
         run.measurements[measurement.key] = measurement
         return run
 
-    def _run(self, asked: dict[str, Any], data: Data, pretraining: Run | None, reads_history: bool) -> Run:
+    def _run(
+        self,
+        asked: dict[str, Any],
+        data: FoundData,
+        pretraining: Run | None,
+        reads_history: bool,
+        tests: list[dict[str, Any]],
+    ) -> Run:
         settings = completed(asked, data)
         routing = routing_of(settings)
         # One name for what can be said in two ways, such as the router "uniform" and uniform links.
@@ -138,5 +149,5 @@ class Runs:
         known_by = asdict(settings) | {"data": self.data_digest(data)}
         if not reads_history:
             del known_by["record_limit"]  # it changes no weight
-        key = digest([known_by, pretraining and pretraining.folder.name, routelens.__version__, code])
+        key = digest([known_by, pretraining and pretraining.folder.name, routelens.__version__, code, tests])
         return Run(self.folder / key, replace(settings, data=str(data.path)), data, pretraining)

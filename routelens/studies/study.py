@@ -8,28 +8,10 @@ from typing import Any
 from routelens.errors import InputError, unknown
 from routelens.presets import read_toml, requested
 from routelens.settings import FIELDS, NOT_SETTINGS, checked, with_iters
+from routelens.studies.metrics import find_metric
 
 SCALES = ("smoke", "quick", "paper")
 MAX_CELLS = 10_000
-METRICS = {
-    "accuracy": "accuracy (%)",
-    "best_accuracy": "best accuracy (%)",
-    "flipped": "predictions flipped (%)",
-    "overconfidence": "confidence less accuracy (%)",
-    "entropy": "entropy, summed over layers",
-    "information": "information, summed over layers",
-    "near_zero": "links near 0 (%)",
-    "near_one": "links near 1 (%)",
-    "both": "both right (%)",
-    "initial_only": "only initial (%)",
-    "link_only": "only links (%)",
-    "neither": "neither right (%)",
-    "intact": "face score, intact",
-    "swapped": "face score, swapped",
-    "fall": "fall on swapped faces (%)",
-    "auroc": "AUROC, intact over swapped",
-}
-FACE_METRICS = {"intact", "swapped", "fall", "auroc"}
 TEST_KEYS = {"router": str, "links": str, "iters": int, "rotate": int | float, "shift": int, "limit": int}
 STUDY_KEYS = {
     **dict.fromkeys(["title", "data", "get_data", "baseline", "published"], str),
@@ -53,6 +35,7 @@ class Cell:
     settings: dict[str, Any]  # of training, the seed included
     test: dict[str, Any]  # what is changed for the measurement
     pretrain: dict[str, Any] | None  # changes to `settings` for a run whose weights start this one
+    all_tests: list[dict[str, Any]]  # that the same run is measured under
 
 
 @dataclass(frozen=True)
@@ -79,10 +62,10 @@ class Study:
             settings, extra = _merged([self.settings, of_model, of_variant], scale)
             if len(cells) + extra["seeds"] * len(self.tests) > MAX_CELLS:
                 raise InputError(f"the study {self.name} has over {MAX_CELLS:,} cells, which is the limit")
-            for seed, (name, test) in product(range(extra["seeds"]), self.tests.items()):
+            tests = {name: _checked_test(extra["test"] | with_iters(test)) for name, test in self.tests.items()}
+            for seed, (name, test) in product(range(extra["seeds"]), tests.items()):
                 seeded = settings | {"seed": settings.get("seed", 0) + seed}
-                changes = _checked_test(extra["test"] | with_iters(test))
-                cells.append(Cell(model, variant, name, seeded, changes, extra["pretrain"]))
+                cells.append(Cell(model, variant, name, seeded, test, extra["pretrain"], list(tests.values())))
         return cells
 
 
@@ -184,9 +167,10 @@ def _checked_study(name: str, values: dict[str, Any]) -> Study:
     if missing := [key for key in ("data", "models") if not values.get(key)]:
         raise InputError(f"a study needs {missing[0]}")
     study = Study(**{"name": name, "title": name, **values})
-    for kind, names, known in [("metric", study.metrics, METRICS), ("figure", study.figures, FIGURES)]:
-        if wrong := [each for each in names if str(each) not in known]:
-            raise unknown(kind, wrong[0], known)
+    for metric in study.metrics:
+        find_metric(str(metric))
+    if wrong := [each for each in study.figures if str(each) not in FIGURES]:
+        raise unknown("figure", wrong[0], FIGURES)
     for group in (study.models, study.variants, study.tests):
         for label in group:
             _table(group, label)

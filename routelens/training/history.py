@@ -1,51 +1,90 @@
 """The measurements in one row of a run's history."""
 
+import logging
 import math
-from collections import defaultdict
+from typing import Any
 
 import numpy as np
-import torch
+import pandas as pd
 
-from routelens.analyses.agreement import answers
-from routelens.analyses.passes import passes
+from routelens.analyses.agreement import SHARES
+from routelens.analyses.analysis import ANALYSES, Analysis, find_analysis
+from routelens.analyses.catalogue import built_in_analyses
+from routelens.analyses.measures import is_dead
+from routelens.analyses.runner import analyze
+from routelens.analyses.sums import SumsByLayer
+from routelens.capture.adapter import OUTPUTS
+from routelens.capture.captured import CapturedBatch
 from routelens.data.batches import Batches
-from routelens.errors import InputError
-from routelens.metrics.activity import Moments, dead
-from routelens.metrics.agreement import four_shares
-from routelens.metrics.entropy import Entropy
+from routelens.errors import InputError, NotFinite
 from routelens.models import Network
 from routelens.settings import Settings
 from routelens.training.losses import task_loss
 
+log = logging.getLogger("routelens")
 
-def measure(model: Network, batches: Batches, settings: Settings) -> dict[str, float]:
-    """Loss, accuracy, and each layer's entropy and share of dead capsules, in one pass over `batches`."""
-    entropies: dict[str, Entropy] = defaultdict(Entropy)
-    activity: dict[str, Moments] = defaultdict(Moments)
-    loss, correct, answered = 0.0, 0, []
-    try:
-        for each in passes(model, batches, links=bool(model.stage_names), vote_sums=settings.record_agreement):
-            labels = each.required_labels("training")
-            loss += len(labels) * float(task_loss(settings.loss, each.output, labels, model.scores_are_lengths))
-            correct += int((each.output.argmax(-1) == labels).sum())
-            for name, layer in each.trace.items():
-                assert layer.activations is not None
-                entropies[name].update(layer.links[-1])
-                activity[name].update(layer.activations)
-            if settings.record_agreement:
-                answered.append(answers(each))
-    except InputError:  # the data was checked before training, so this is a model whose links are NaN
-        return {"loss": math.nan}
 
-    row = {"loss": loss / len(batches.rows), "accuracy": correct / len(batches.rows)}
-    by_layer = {f"entropy/{name}": meter.compute()["entropy"] for name, meter in entropies.items()}
-    if by_layer:
-        row |= {"entropy_sum": sum(by_layer.values()), **by_layer}
-    row |= {f"dead/{name}": float(dead(moments).double().mean()) for name, moments in activity.items()}
-    return row | (four_shares(*torch.cat(answered).T[:3]) if answered else {})
+class Progress(Analysis):
+    """The task loss and the accuracy, and each layer's share of dead capsules."""
+
+    needs = frozenset([OUTPUTS])
+
+    def __init__(self, loss: str, scores_are_lengths: bool) -> None:
+        self.loss_name, self.scores_are_lengths = loss, scores_are_lengths
+        self.examples, self.loss, self.correct, self.layers = 0, 0.0, 0, SumsByLayer()
+
+    def update(self, batch: CapturedBatch) -> None:
+        self.examples += len(batch)
+        self.correct += int(batch.correct.sum())
+        loss = task_loss(self.loss_name, batch.scores, batch.required_labels(), self.scores_are_lengths)
+        self.loss += len(batch) * float(loss)
+        for name, layer in batch.trace.items():
+            assert layer.activations is not None
+            self.layers[name].add_moments("activations", layer.activations)
+
+    def table(self) -> pd.DataFrame:
+        dead = {f"dead/{name}": float(is_dead(sums).double().mean()) for name, sums in self.layers.items()}
+        return pd.DataFrame([{"loss": self.loss / self.examples, "accuracy": self.correct / self.examples, **dead}])
+
+
+class HistoryRows:
+    """Each row comes from one pass over the test images. It includes every analysis that a user has registered."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        of_user = [name for name in ANALYSES if name not in built_in_analyses()]
+        self.further = {f"{name}.": find_analysis(name) for name in (*settings.record, *of_user)}
+
+    def measure(self, model: Network, batches: Batches) -> dict[str, float]:
+        try:
+            return self._row(model, batches)
+        except NotFinite:
+            return {"loss": math.nan}
+        except InputError as error:
+            if not self.further:
+                raise
+            log.warning("Training goes on without recording %s: %s", " ".join(self.further).replace(".", ""), error)
+            self.further = {}
+            return self.measure(model, batches)
+
+    def _row(self, model: Network, batches: Batches) -> dict[str, float]:
+        own = ["entropy"] * bool(model.stage_names) + ["agreement"] * self.settings.record_agreement
+        progress = Progress(self.settings.loss, model.scores_are_lengths)
+        analyses: dict[str, Any] = {"progress": progress, **{name: name for name in own}, **self.further}
+        results = analyze(model, batches, analyses)
+        measured = results["progress"].table.drop(columns="iterations").iloc[0].to_dict()
+        row = {name: measured.pop(name) for name in ("loss", "accuracy")}
+        if "entropy" in results:
+            table = results["entropy"].table
+            row["entropy_sum"] = float(table.entropy_sum.iloc[0])
+            row |= dict(zip("entropy/" + table.layer, table.entropy.tolist(), strict=True))
+        row |= measured
+        if "agreement" in results:
+            row |= results["agreement"].table[list(SHARES)].iloc[0].to_dict()
+        return row | {name + key: value for name in self.further for key, value in results[name].numbers().items()}
 
 
 def has_collapsed(accuracy: float, labels: np.ndarray) -> bool:
     """Whether a run went less than a tenth of the way from guessing the commonest class to being always right."""
-    guessing = np.bincount(labels).max() / len(labels)
+    guessing = np.unique(labels, return_counts=True)[1].max() / len(labels)
     return bool(accuracy < guessing + 0.1 * (1 - guessing))

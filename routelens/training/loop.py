@@ -11,8 +11,9 @@ import torch
 from routelens.data.batches import Batches
 from routelens.data.dataset import at_most
 from routelens.errors import JobError
+from routelens.models import Network
 from routelens.progress import track
-from routelens.training.history import measure
+from routelens.training.history import HistoryRows
 from routelens.training.run_files import RunFiles
 from routelens.training.setup import Rows
 from routelens.training.step import Stepper
@@ -21,9 +22,12 @@ log = logging.getLogger("routelens")
 CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
 SAVE_EVERY = 30.0  # seconds
 
+MoreColumns = Callable[[Network, Rows], dict[str, float]]
+
 
 class Loop:
-    def __init__(self, stepper: Stepper, scored: Rows, files: RunFiles) -> None:
+    def __init__(self, stepper: Stepper, scored: Rows, files: RunFiles, also_record: MoreColumns | None = None) -> None:
+        self.rows, self.also_record = HistoryRows(stepper.settings), also_record
         self.stepper, self.scored, self.files = stepper, scored, files
         self.model, self.schedule, self.processes = stepper.model, stepper.schedule, stepper.processes
         self.settings = stepper.settings
@@ -74,8 +78,8 @@ class Loop:
         """Add a row to the history. False if the model's test loss is not finite."""
         settings, task = self.settings, self.model.task
         rows = at_most(self.scored.rows, settings.record_limit if self.step < self.schedule.steps else None)
-        moved = task.moves(settings.test_rotate, settings.test_shift)
-        measured = measure(self.model, Batches(self.scored.dataset, rows=rows, moved=moved), settings)
+        dataset = task.tested_on(self.scored.dataset, settings.test_rotate, settings.test_shift)
+        measured = self.rows.measure(self.model, Batches(dataset, rows=rows))
         if not math.isfinite(measured["loss"]):
             return False
         steps_since = self.step - (self.history[-1]["step"] if self.history else 0)
@@ -88,6 +92,7 @@ class Loop:
             "train_loss": train_loss,
             "train_accuracy": train_accuracy,
             **measured,
+            **(self.also_record(self.model, self.scored) if self.also_record else {}),
         }
         self.history.append(row)
         entropy = f", entropy {row['entropy_sum']:.3f}" if "entropy_sum" in row else ""

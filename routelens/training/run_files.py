@@ -52,8 +52,8 @@ class RunFiles:
         if not self.progress.exists():
             return None
         saved = self.read_progress()
-        ours, theirs = ({**info["settings"], "the images": info["data_digest"]} for info in (model.info, saved["info"]))
-        differing = [name for name in ours if ours[name] != theirs.get(name)]
+        ours, theirs = _identity(model.info), _identity(saved["info"])
+        differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]
         if not differing:
             return saved
         if self.overwrite or saved["progress"]["step"] == 0:
@@ -73,3 +73,14 @@ class RunFiles:
         save(model, self.checkpoint)  # last, since a run that has its checkpoint is not resumed
         self.beside("partial.history.csv").unlink(missing_ok=True)
         self.progress.unlink()
+
+
+def _identity(info: dict[str, Any]) -> dict[str, Any]:
+    """What must be the same for a run to resume. Where its files lie does not count."""
+    settings = info["settings"]
+    code = {"the code of its router": info["router_digest"]} if "router_digest" in info else {}
+    return (
+        settings
+        | code
+        | {"data": None, "the images": info["data_digest"], "init_from": Path(settings["init_from"] or "").name}
+    )

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from routelens.analyses.analysis import find_analysis
 from routelens.data.catalogue import SOURCES
+from routelens.data.classes import ModelClasses
 from routelens.data.dataset import Dataset, at_most
-from routelens.data.sources import Data, find_data
+from routelens.data.sources import FoundData, find_data
 from routelens.data.transforms import unit_range
 from routelens.errors import InputError
 from routelens.models import Network, Task, build
@@ -31,15 +33,17 @@ class Rows:
     rows: np.ndarray
 
 
-def complete(asked: dict[str, Any], data_dir: str | Path | None) -> tuple[Settings, Data]:
+def complete(asked: dict[str, Any], data_dir: str | Path | None) -> tuple[Settings, FoundData]:
     plain = Settings(**asked)
     find_architecture(plain.arch)  # refuse wrong names before any download
     routing_of(plain)
+    for name in plain.record:
+        find_analysis(name)
     data = find_data(plain.data, data_dir)
     return replace(completed(asked, data), data=plain.data if plain.data in SOURCES else str(data.path)), data
 
 
-def completed(asked: dict[str, Any], data: Data) -> Settings:
+def completed(asked: dict[str, Any], data: FoundData) -> Settings:
     """Fill what was not asked for from the data set's defaults, then the architecture's, then our own."""
     plain = Settings(**asked)
     of_router: dict[str, Any] = {"detach_links": routing_of(plain).router_class.trains_detached}
@@ -80,14 +84,15 @@ def idle_settings(settings: Settings, model: Network) -> list[str]:
     ]
 
 
-def split_data(settings: Settings, data: Data) -> tuple[Rows, Rows]:
+def split_data(settings: Settings, data: FoundData) -> tuple[Rows, Rows]:
     """The rows to train on, and the rows to score the run on."""
     dataset = data.read("train", settings.size)
     kept, held_out = dataset.partition(settings.validation)
     if settings.validation:
         scored = Rows(dataset, held_out)
     else:
-        test = data.read("test", settings.size).relabelled(dataset.classes)
+        test = data.read("test", settings.size)
+        ModelClasses(dataset.classes).places(torch.from_numpy(test.labels), test, None)  # refuses a class that is new
         scored = Rows(test, np.arange(len(test)))
     kept = at_most(kept, settings.limit)
     if len(np.unique(dataset.labels[kept])) < 2:
@@ -116,7 +121,7 @@ def new_model(settings: Settings, training: Rows) -> Network:
 
 
 def _task(settings: Settings, training: Rows) -> Task:
-    images = training.dataset.images
+    images = training.dataset.stored
     _, channels, rows, columns = images.shape
     sample = unit_range(torch.from_numpy(images[at_most(training.rows, 2**25 // images[0].size + 2)]))
     mean = settings.mean or sample.mean((0, 2, 3)).tolist()

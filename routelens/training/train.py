@@ -13,16 +13,19 @@ import torch
 
 from routelens import __version__
 from routelens.data.batches import TrainingBatches
+from routelens.data.sources import FoundData, remember_place
 from routelens.kernels.memory import keep_freed_memory
 from routelens.models import Network
 from routelens.presets import requested
+from routelens.settings import Settings
 from routelens.training import setup
 from routelens.training.history import has_collapsed
-from routelens.training.loop import Loop
+from routelens.training.loop import Loop, MoreColumns
 from routelens.training.process_group import ProcessGroup, joined
 from routelens.training.run_files import RunFiles
 from routelens.training.schedules import Schedule
 from routelens.training.step import Stepper
+from routelens.user_code import files_of, source_digest
 
 log = logging.getLogger("routelens")
 LARGE_DATA = 4e9  # bytes of images, beside which memory is scarcer than time
@@ -36,32 +39,35 @@ def train(
     data_dir: str | Path | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    also_record: MoreColumns | None = None,
     **settings: Any,
 ) -> Network:
     """Train a model, write it to `out` with its history beside it, and return it.
 
     `settings` are the fields of `routelens.settings.Settings`. The same call resumes an unfinished run.
+    `also_record(model, test_rows)` returns more columns for each row of the history.
     """
     asked = requested(preset, Path(config) if config else None, settings)
     files = RunFiles(Path(out), overwrite)
     with joined(device) as processes, files.claimed() if processes.leads else nullcontext():
-        return _train(asked, data_dir, files, processes)
+        return _train(asked, data_dir, files, processes, also_record)
 
 
-def _train(asked: dict[str, Any], data_dir: str | Path | None, files: RunFiles, processes: ProcessGroup) -> Network:
+def _train(
+    asked: dict[str, Any],
+    data_dir: str | Path | None,
+    files: RunFiles,
+    processes: ProcessGroup,
+    also_record: MoreColumns | None,
+) -> Network:
     settings, data = setup.complete(asked, data_dir)
     training, scored = setup.split_data(settings, data)
-    if training.dataset.images.nbytes > LARGE_DATA:
+    if training.dataset.stored.nbytes > LARGE_DATA:
         keep_freed_memory(False)
     settings = setup.fit_batch(settings, len(training.rows), processes.size)
     model = setup.new_model(settings, training).to(processes.device)
-    model.task.check(scored.dataset.images.shape)
-    model.info |= {
-        "settings": asdict(settings),
-        "data_path": str(data.path),
-        "data_digest": training.dataset.digest,
-        "versions": _versions(processes.device),
-    }
+    model.task.check(scored.dataset.stored.shape)
+    model.info |= _about_run(settings, data, training, processes.device)
     resume_from = processes.from_leader(files.unfinished(model) if processes.leads else None)
 
     batches = TrainingBatches(training.dataset, training.rows, settings.batch_size, settings.seed, processes.device)
@@ -76,7 +82,7 @@ def _train(asked: dict[str, Any], data_dir: str | Path | None, files: RunFiles, 
             f"{schedule.steps:,}",
             processes.device,
         )
-    Loop(Stepper(model, batches, schedule, processes), scored, files).run(resume_from)
+    Loop(Stepper(model, batches, schedule, processes), scored, files, also_record).run(resume_from)
 
     if processes.leads:
         accuracy = model.info["history"][-1]["accuracy"]
@@ -86,6 +92,19 @@ def _train(asked: dict[str, Any], data_dir: str | Path | None, files: RunFiles, 
             log.warning("The run collapsed: its accuracy of %.1f%% is hardly better than guessing", 100 * accuracy)
     model.zero_grad()
     return model.eval()
+
+
+def _about_run(settings: Settings, data: FoundData, training: setup.Rows, device: torch.device) -> dict[str, Any]:
+    """What the checkpoint says of its training. It holds no path that a name can stand for."""
+    kept = asdict(settings) | {"init_from": settings.init_from and Path(settings.init_from).name}
+    digest = training.dataset.digest
+    about: dict[str, Any] = {"settings": kept, "data_digest": digest, "versions": _versions(device)}
+    if files := files_of(setup.routing_of(settings).router_class):
+        about["router_digest"] = source_digest(files)
+    if not data.name:
+        return about | {"data_path": str(data.path)}
+    remember_place(data, digest)
+    return about | {"settings": kept | {"data": data.name}, "data_name": data.name}
 
 
 def _versions(device: torch.device) -> dict[str, str]:

@@ -2,16 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import untrained
+from helpers import captured, measured, untrained
 from pytest import approx
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import routelens
-from routelens.analyses.passes import passes
-from routelens.metrics.agreement import four_shares, initial_class, link_class
-from routelens.metrics.entropy import Entropy
-from routelens.metrics.polarization import Polarization
+from routelens import LayerTrace
+from routelens.analyses.agreement import winners
 from routelens.routing import ROUTERS
 
 ANALYSES = [routelens.polarization, routelens.entropy, routelens.agreement, routelens.evaluate]
@@ -33,7 +31,7 @@ def test_a_sweep_equals_separate_runs(arch, size, router):
     for module in model.modules():
         module.momentum = 1.0
     model(images)  # gives batch norm real statistics, so that deep layers have votes worth routing
-    swept = list(passes(model, [images], range(1, 11)))
+    swept = captured(model, [images], range(1, 11))
     assert [each.iterations for each in swept] == list(range(1, 11))
     for each in swept:
         separate = untrained(arch, router, size, iterations=each.iterations).eval()
@@ -56,19 +54,16 @@ def test_a_sweep_equals_separate_runs(arch, size, router):
     ],
 )
 def test_entropy_and_information_in_closed_form(links, entropy, information):
-    meter = Entropy()
-    for part in links.split(3):
-        meter.update(part)
-    assert meter.compute() == approx({"entropy": entropy, "information": information}, abs=1e-6)
+    table = measured("entropy", *(LayerTrace([part]) for part in links.split(3))).table
+    assert table.loc[0, ["entropy", "information"]].tolist() == approx([entropy, information], abs=1e-6)
 
 
 def test_polarization_counts_as_numpy_does():
     previous, links = (5 * torch.randn(2, 200, 7, 5)).softmax(-1)
-    meter = Polarization()
-    for now, before in zip(links.split(64), previous.split(64), strict=True):
-        meter.update(now.mT.contiguous().mT, before)
-    got = meter.compute()
-    assert got["count"].tolist() == np.histogram(links.numpy(), 50, (0, 1))[0].tolist()
+    pairs = zip(links.split(64), previous.split(64), strict=True)
+    table = measured("polarization", *(LayerTrace([before, now.mT.contiguous().mT]) for now, before in pairs)).table
+    assert table["count"].tolist() == np.histogram(links.numpy(), 50, (0, 1))[0].tolist()
+    got = table.iloc[0]
     assert got["near_zero"] == approx((links < 0.01).double().mean().item())
     assert got["near_one"] == approx((links >= 0.99).double().mean().item())
     assert got["step"] == approx((links - previous).abs().amax(-1).mean().item(), rel=1e-5)
@@ -78,20 +73,20 @@ def test_saturating_is_told_from_settling():
     steps = {}
     for router in ("dynamic", "optim"):
         links = routelens.route(torch.tensor([[[[2.0], [1.0]]]]), router, 12).couplings
-        meter = Polarization()
-        meter.update(links[-1], links[-2])
-        steps[router] = meter.compute()
+        steps[router] = measured("polarization", LayerTrace(list(links))).table.iloc[0]
     assert steps["dynamic"]["step"] < 1e-5 and steps["optim"]["step"] < 1e-5
     assert steps["dynamic"]["log_step"] == approx(2 * 0.8, abs=1e-3)  # the vote 2 times the output squash(2)
     assert steps["optim"]["log_step"] < 1e-5
 
 
-def test_the_two_classifiers():
-    assert initial_class(torch.tensor([[[3.0, 0], [-2, -3]]])).tolist() == [1]
-    links = torch.tensor([[[0.9, 0.1], [0.4, 0.6], [0.4, 0.6]], [[0.5, 0.5]] * 3])
-    assert link_class(links).tolist() == [0, -1]
-    shares = four_shares(torch.zeros(10), torch.tensor([0] * 7 + [1] * 3), torch.tensor([0] * 4 + [1] * 3 + [0, 0, 1]))
-    assert shares == approx({"both": 0.4, "initial_only": 0.3, "link_only": 0.2, "neither": 0.1})
+def test_the_two_classifiers(tmp_path):
+    assert winners(torch.tensor([[1.7, 1.3], [1.5, 1.5]])).tolist() == [0, -1]
+    # Every label is 0. The votes are right in the first seven images, and the links in the first four and two more.
+    initial, link = torch.tensor([0] * 7 + [1] * 3), torch.tensor([0] * 4 + [1] * 3 + [0, 0, 1])
+    layer = LayerTrace([torch.eye(2)[link, None]], torch.eye(2)[link], torch.eye(2)[initial, :, None])
+    routelens.save_trace({"layer": layer}, tmp_path / "trace.npz", torch.zeros(10, dtype=torch.long))
+    row = routelens.agreement(routelens.load_trace(tmp_path / "trace.npz")).iloc[0]
+    assert row[["both", "initial_only", "link_only", "neither"]].tolist() == approx([0.4, 0.3, 0.2, 0.1])
 
 
 def test_the_initial_classifier_is_capsnet_with_one_iteration(checkpoint):

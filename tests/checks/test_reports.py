@@ -6,11 +6,11 @@ import pytest
 import torch
 from foreign import styles
 from foreign.styles import changed
+from helpers import sentence
 from torch import nn
 from torch.nn import functional as F
 
 import routelens
-from routelens import wording
 
 A = torch.tensor([2.0, 1.0]).view(1, 1, 2, 1)  # one input, with scalar votes for two outputs
 ON_A = [0.5, 0.6900, 0.8833]  # its link to output 0 at each step
@@ -175,7 +175,7 @@ def test_one_iteration():
     model = OnVotes(iters=1)
     assert couplings(model, A).tolist() == [[[[0.5, 0.5]]]]
     assert routelens.entropy(model, [A]).entropy.tolist() == pytest.approx([1.0])
-    assert "no routing took place" in wording.polarization(routelens.polarization(model, [A]))
+    assert "no routing took place" in sentence("polarization", routelens.polarization(model, [A]))
     finding = only_finding(model, A)
     assert finding.kind == "no-routing" and "one iteration" in finding.message
 

@@ -33,8 +33,8 @@ def test_a_shifted_window_crops_real_pixels_and_a_canvas_loses_none():
 
 
 def test_test_time_moves_do_not_depend_on_the_batch_size():
-    data, moved = load_data("sample"), (Augmentation(shift=3, rotate=40), 28, "resize")
-    small, large = (torch.cat([images for images, _ in Batches(data, size, moved=moved)]) for size in (7, 600))
+    data = load_data("sample", shift=3, rotate=40)
+    small, large = (torch.cat([images for images, _ in Batches(data, size)]) for size in (7, 600))
     assert_close(small, large)
 
 

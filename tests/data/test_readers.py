@@ -5,10 +5,12 @@ import tarfile
 
 import numpy as np
 import pytest
+import torch
 from helpers import shared
 from hypothesis import given, strategies as st
 
 from routelens import InputError, load_data
+from routelens.data.classes import ModelClasses
 from routelens.data.norb import read_matrix
 from routelens.data.sources import find_data
 
@@ -182,6 +184,10 @@ def test_bad_npz(arrays, message, tmp_path):
 
 def test_labels_follow_the_models_class_names(tmp_path):
     data = load_data(folder_of(cifar_files(), tmp_path))
-    assert data.relabelled(("bird", "automobile", "airplane")).labels.tolist() == [1, 2, 0, 1]
+
+    def places(*classes):
+        return ModelClasses(classes).places(torch.from_numpy(data.labels), data, None).tolist()
+
+    assert places("bird", "automobile", "airplane") == [1, 2, 0, 1]
     with pytest.raises(InputError, match="has the class 'bird'"):
-        data.relabelled(("airplane", "automobile"))
+        places("airplane", "automobile")

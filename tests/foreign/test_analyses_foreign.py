@@ -5,11 +5,11 @@ import pytest
 import torch
 from foreign import styles
 from foreign.styles import N, changed, truth
+from helpers import captured
 from scipy import stats
 from torch import nn
 
 import routelens
-from routelens.analyses.passes import passes
 
 
 @pytest.fixture(autouse=True)
@@ -34,19 +34,22 @@ def test_tables_equal_those_of_our_own_layer_with_the_same_weights(style, analys
 @pytest.mark.parametrize("style", [styles.Experts, styles.SparseExperts, styles.TopFirstExperts, styles.Slots])
 def test_gates_and_slots_give_entropy_and_polarization(style):
     model, x = style(), 3 * torch.randn(10, N, N)
-    entropy = routelens.entropy(model, [x]).entropy[0]
-    assert entropy == pytest.approx(stats.entropy(truth(model)["layer"][-1], axis=-1).mean() / math.log(N), abs=1e-5)
+    [run] = captured(model, [x])
+    links, entropy = run.trace["layer"].links[-1], routelens.entropy(model, [x]).entropy[0]
+    assert entropy == pytest.approx(stats.entropy(links, axis=-1).mean() / math.log(N), abs=1e-5)
     table = routelens.polarization(model, [x])
     assert table["count"].sum() == 10 * N * N
-    assert table.above_half[0] == pytest.approx(float((truth(model)["layer"][-1] >= 0.5).double().mean()))
+    assert table.above_half[0] == pytest.approx(float((links >= 0.5).double().mean()))
 
 
 @pytest.mark.parametrize("style", styles.ITERATING)
 def test_a_count_is_that_many_weighted_sums(style):
     model = style()
-    for count, each in zip([1, 2, 4], passes(model, [torch.randn(3, N, N)], "1,2,4"), strict=True):
-        assert {len(links) for links in truth(model).values()} == {count}
-        assert {layer.iterations for layer in each.trace.values()} == {count}
+    made = []
+    model.register_forward_hook(lambda *_: made.append({len(links) for links in truth(model).values()}))
+    runs = captured(model, [torch.randn(3, N, N)], "1,2,4")
+    assert made[-3:] == [{4}, {2}, {1}]
+    assert [{layer.iterations for layer in each.trace.values()} for each in runs] == [{1}, {2}, {4}]
 
 
 class CountsUpdates(styles.Plain):
@@ -61,11 +64,11 @@ class CountsUpdates(styles.Plain):
 
 def test_the_iteration_attribute_can_be_named():
     model, batches = nn.Sequential(CountsUpdates()), labelled()
-    with pytest.raises(routelens.InputError, match=r"iteration count of layer '0'.*--iters-attr"):
-        routelens.entropy(model, batches, iters=2)
+    with pytest.raises(routelens.InputError, match=r"iteration count of Sequential could not be set.*--iters-attr"):
+        routelens.entropy(model, batches, iters=5)
     for name in ("depth", "0.depth"):
-        routelens.entropy(routelens.adapt(model, iters_attr=name), batches, iters=5)
-        assert len(model[0].seen) == 5 and model[0].depth == 2
+        assert routelens.entropy(routelens.adapt(model, iters_attr=name), batches, iters=5).iterations.item() == 5
+        assert model[0].depth == 2
     for name, message in [("rounds", "does not set"), ("dept", "did you mean 'depth'")]:
         with pytest.raises(routelens.InputError, match=message):
             routelens.entropy(routelens.adapt(model, iters_attr=name), batches, iters=2)
@@ -88,7 +91,7 @@ def returning(wrap):
 )
 def test_class_scores(wrap, scores):
     model, x = returning(wrap), torch.randn(20, N, N)
-    [each] = passes(routelens.adapt(model, scores=scores), [x])
+    [each] = captured(routelens.adapt(model, scores=scores), [x])
     torch.testing.assert_close(each.scores, styles.Plain.forward(model, x).norm(dim=-1))
 
 

@@ -18,7 +18,7 @@ DATA = ["--data", "sample", "--limit", 24]
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("routelens.cli.output.Output.figure", lambda *_: None)  # most of the time, and tested elsewhere
+    monkeypatch.setattr("routelens.analyses.result.Result.has_figure", False)  # most of the time, and tested elsewhere
 
 
 @pytest.fixture
@@ -90,7 +90,8 @@ def test_polarization_of_a_model_whose_count_cannot_be_set(capsys, tmp_path):
     (tmp_path / "flat.py").write_text("def rows(images): return images[:, 0, ::7, ::7]")
     options = ["--model", f"{styles.__file__}:Experts", "--prepare", "flat.py:rows", *DATA]
     assert printed(capsys, "polarization", *options).iterations.tolist() == [1]
-    assert run_cli("polarization", *options, "--iters", "1..3") == 2
+    assert printed(capsys, "polarization", *options, "--iters", "1..3").iterations.tolist() == [1]
+    assert run_cli("polarization", *options, "--iters", "2..3") == 2
 
 
 def test_check_exits_with_1_on_findings(capsys):

@@ -1,6 +1,7 @@
 """Slips that would otherwise give a wrong number in silence, or an error that explains nothing."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from helpers import untrained
 from torch import nn
 
 import routelens
-from routelens.report.survey import survey
+from routelens.report.build import report_on
 
 
 def warnings(caplog, text):
@@ -43,13 +44,17 @@ class Lengths(styles.Plain):
 
 
 class Remembers(Lengths):
-    kept = None
+    """It keeps its logits where routelens cannot put them back."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = SimpleNamespace(logits=0)
 
     def start(self, u):
-        return super().start(u) if self.kept is None else self.kept
+        return super().start(u) + self.memory.logits
 
     def update(self, b, agreement):
-        self.kept = (b + agreement).detach()
+        self.memory.logits = (b + agreement).detach()[:1]
         return b + agreement
 
 
@@ -58,7 +63,7 @@ def test_a_failed_control_points_to_check(caplog, style, count):
     batches = [torch.randn(3, N, N)] * 2
     routelens.intervene(style(), batches, kinds="uniform")
     assert warnings(caplog, "identity control failed") == warnings(caplog, "routelens check") == count
-    assert sum("identity control failed" in note for note in survey(style(), batches, iters=2).notes) == count
+    assert sum("identity control failed" in note for note in report_on(style(), batches, iters=2).notes) == count
 
 
 @pytest.mark.parametrize("analysis", ["entropy", "polarization", "intervene"])
@@ -82,7 +87,7 @@ def test_bytes_become_floats_however_they_come(caplog):
     assert warnings(caplog, "divide by 255") == 1
 
 
-@pytest.mark.parametrize("analysis", [routelens.intervene, survey, lambda model, x, _: routelens.entropy(model, x)])
+@pytest.mark.parametrize("analysis", [routelens.intervene, report_on, lambda model, x, _: routelens.entropy(model, x)])
 @pytest.mark.parametrize(("scale", "shift"), [(255, 0), (2, -1)])
 def test_our_networks_refuse_images_on_another_scale(analysis, scale, shift):
     model, batches = untrained("capsnet-small", size=18), [scale * torch.rand(2, 1, 18, 18) + shift] * 2
@@ -164,12 +169,11 @@ def test_a_reconstruction_is_not_taken_for_scores():
     ("model", "batches", "message"),
     [
         (Lengths, lambda x: [x], r"not a class: write Lengths\("),
-        (Lengths(), lambda x: [{"image": x}], "not a dict"),
-        (Lengths(), lambda x: {"image": x}, "not a dict"),
+        (Lengths(), lambda x: [{"x": x, "label": x[:, 0, 0]}], "the key 'label', but the model takes only: x"),
+        (Lengths(), lambda x: {"names": ["a", "b"]}, "a row for each example"),
+        (Lengths(), lambda x: [(x, torch.arange(3))], "labels of 2 examples"),
         (Lengths(), lambda x: [(x, ["a", "b"])], "as tensors"),
         (Lengths(), lambda x: 3, "give batches of images"),
-        (Lengths(), lambda x: routelens.load_data("sample"), r"routelens.Batches\(dataset\)"),
-        (Lengths(), torch.utils.data.TensorDataset, "DataLoader"),
     ],
 )
 def test_what_is_no_model_or_no_batches_is_explained(analysis, model, batches, message):

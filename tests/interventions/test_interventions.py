@@ -2,17 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import refusal, run_cli, untrained
+from helpers import captured, refusal, run_cli, sentence, untrained
 from scipy.stats import multinomial
 from torch import nn
 
 import routelens
-from routelens import wording
-from routelens.analyses.interventions import KINDS, hardened, intervene, intervene_by_image
-from routelens.analyses.replay import Replay
-from routelens.cli.images import set_reference_aside
+from routelens.analyses.interventions import KINDS, intervene, intervene_by_image, paired_interval
+from routelens.analyses.links.replacing import hardened
 from routelens.cli.subject import open_subject
-from routelens.metrics.paired import paired_interval
 from routelens.models import CapsuleLayer
 from routelens.routing import ROUTERS
 
@@ -128,11 +125,11 @@ def test_accuracy_is_paired_and_read_in_words():
     row = by_kind(table).loc["uniform"]
     assert [row.accuracy_before, row.accuracy, row.corrected, row.spoiled] == pytest.approx([0.9, 0.1, 0.1, 0.9])
     assert row.change_low < row.change == pytest.approx(-0.8)
-    assert "routing each image in its own way" in wording.interventions(table)
+    assert "routing each image in its own way" in sentence("intervene", table)
     one_wiring = intervene(SideBySide(layer=3), [(images[:30], labels[:30])], [images[:5]])
-    assert "fixed wiring" in wording.interventions(one_wiring)
+    assert "fixed wiring" in sentence("intervene", one_wiring)
     idle = intervene(SideBySide(layer=1), [(images, labels)], [images])
-    assert "do not show that accuracy needs routing" in wording.interventions(idle)
+    assert "do not show that accuracy needs routing" in sentence("intervene", idle)
 
 
 @pytest.mark.parametrize(("gain", "loss"), [(0, 0.01), (0.01, 0.02), (0.02, 0.15), (0.3, 0.3)])
@@ -191,12 +188,12 @@ def test_reusing_earlier_layers_changes_nothing(arch, layer):
 
     stem_runs = []
     model.stem[0].register_forward_hook(lambda *_: stem_runs.append(1))
-    replay = Replay(model, images)
-    reused = replay.edited(tripled, [layer]).scores
+    [plain] = captured(model, images, needs={"outputs", "reruns"})
+    reused = plain.model.rerun(plain, tripled, [layer]).scores
     assert len(stem_runs) == 1
-    with routelens.capture.editing(model, tripled):
+    with routelens.editing(model, tripled):
         torch.testing.assert_close(reused, model(images), rtol=1e-3, atol=1e-3)
-    assert not torch.allclose(reused, replay.plain.scores, rtol=1e-2, atol=1e-2)
+    assert not torch.allclose(reused, plain.scores, rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -215,9 +212,8 @@ def test_refusals(options, complaint):
 
 @pytest.mark.parametrize("split", ["test", "train"])
 def test_reference_images_are_never_scored(checkpoint, split):
-    inputs = {"model": str(checkpoint), "split": split, "limit": 100}
-    subject = open_subject(**inputs)
-    reference = set_reference_aside(subject, inputs)
+    subject = open_subject(str(checkpoint), split=split, limit=100)
+    reference = subject.set_reference_aside()
     scored, others = (
         {image.numpy().tobytes() for images, _ in batches for image in images}
         for batches in (subject.batches, reference)

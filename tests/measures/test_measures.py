@@ -7,14 +7,13 @@ from helpers import refusal, run_cli, untrained
 from torch import nn
 
 import routelens
-from routelens.analyses.measures import Measures, mean_tree, measures
-from routelens.analyses.passes import Pass
-from routelens.capture import LayerTrace
-from routelens.metrics.steady_state import steady_state_residual
+from routelens import LayerTrace, mean_tree, measures, steady_state_residual
 
 
 def measured(*links, activations=None, **thresholds):
-    return Measures(**thresholds).over([Pass(None, None, None, {"layer": LayerTrace(list(links), activations)})])
+    return routelens.analyze({"layer": LayerTrace(list(links), activations)}, None, "measures", **thresholds)[
+        "measures"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -23,7 +22,7 @@ def measured(*links, activations=None, **thresholds):
     ids=["uniform", "always parent 0", "image n picks parent n"],
 )
 def test_worked_cases(links, t_score, dyr):
-    row = measured(links[:, None]).by_layer().iloc[0]
+    row = measured(links[:, None]).table.iloc[0]
     assert [row.t_score, row.dyr, row.dys] == pytest.approx([t_score, dyr, 4 * dyr], abs=1e-6)
     assert pd.isna([row.d_score, row.dead, row.residual]).all()  # no activations, and one iteration
 
@@ -34,25 +33,25 @@ def test_active_and_dead_capsules():
     activations[:50, 0], activations[:, 1], activations[:, 2], activations[0, 3] = 1, 0.05, 0.005, 0.5
     links = torch.full((100, 1, 4), 0.25)
     result = measured(links, activations=activations)
-    row = result.by_layer().iloc[0]
+    row = result.table.iloc[0]
     assert [row.d_score, row.active, row.active_rate, row.dead, row.dead_rate] == pytest.approx(
         [0.5, 0.51, 0.1275, 1, 0.25]
     )
     assert row.activation_sum == pytest.approx(0.56)
-    assert result.by_capsule().dead.tolist() == [False, False, True, False]
-    assert measured(links, activations=activations, dead=0.06).by_layer().dead.item() == 3
+    assert result.details["measures_capsules"].dead.tolist() == [False, False, True, False]
+    assert measured(links, activations=activations, dead=0.06).table.dead.item() == 3
 
 
 def test_links_into_dead_capsules_are_not_dynamics():
     links = torch.tensor([[[0.5, 0.5, 0.0]], [[0.5, 0.0, 0.5]]])
     only_first_lives = torch.tensor([[0.9, 0.0, 0.0]] * 2)
-    assert measured(links, activations=only_first_lives).by_layer().dyr.item() == pytest.approx(0, abs=1e-6)
-    assert measured(links).by_layer().dyr.item() == pytest.approx((0.5 / 3) / math.sqrt(2 / 9))
+    assert measured(links, activations=only_first_lives).table.dyr.item() == pytest.approx(0, abs=1e-6)
+    assert measured(links).table.dyr.item() == pytest.approx((0.5 / 3) / math.sqrt(2 / 9))
 
 
 def test_fixed_wiring_that_differs_by_position_is_not_dynamic():
     links = torch.eye(2)[None, :, None].expand(5, 2, 1, 2)
-    assert measured(links).by_layer().dyr.item() == 0
+    assert measured(links).table.dyr.item() == 0
 
 
 def test_residual_is_the_steady_state_condition_of_the_votes():
@@ -70,7 +69,7 @@ def test_residual_is_the_steady_state_condition_of_the_votes():
     ids=["still moving", "one-hot", "tied"],
 )
 def test_kinds_of_steady_state(votes, iterations, expected):
-    row = measured(*routelens.route(torch.tensor(votes).view(1, 1, 2, 1), "dynamic", iterations).links).by_layer()
+    row = measured(*routelens.route(torch.tensor(votes).view(1, 1, 2, 1), "dynamic", iterations).links).table
     assert tuple(row.loc[0, ["steady_zero", "steady_one", "steady_tied"]]) == expected
     if not any(expected):
         assert row.residual.item() == pytest.approx(0.8833 - 0.6900, abs=1e-4)

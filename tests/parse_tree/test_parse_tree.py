@@ -9,7 +9,6 @@ from PIL import Image
 from torch import nn
 
 import routelens
-from routelens import wording
 from routelens.analyses.parse_tree import parse_tree
 from routelens.routing import ROUTERS
 
@@ -102,7 +101,7 @@ def test_uniform_links_make_no_tree():
     with torch.no_grad():
         tree = parse_tree(untrained("capsnet-small", "uniform"), torch.rand(1, 28, 28))
     assert tree.table().empty
-    assert "no tree" in wording.parse_tree(tree)
+    assert "no tree" in tree.summary
     assert tree._repr_png_().startswith(b"\x89PNG")
 
 

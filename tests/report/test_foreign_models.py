@@ -5,11 +5,10 @@ import pandas as pd
 import pytest
 import torch
 from foreign import styles
-from helpers import run_cli
+from helpers import run_cli, sentence
 from torch import nn
 
 import routelens
-from routelens import wording
 from routelens.analyses.interventions import intervene
 from routelens.analyses.measures import measures
 from routelens.analyses.parse_tree import parse_tree
@@ -104,5 +103,5 @@ def test_the_report_command(twins, tmp_path):
 @pytest.mark.parametrize("iters", ["1..3", "5"])
 def test_the_entropy_sentence_is_of_the_model_as_it_is(iters):
     model, x = nn.Sequential(styles.Plain(iters=2, scale=1), styles.Plain(iters=3, scale=1)), torch.randn(6, 4, 4)
-    sentence = build_report(model, x, iters=iters).findings["Sequential"]["entropy"]
-    assert sentence == wording.entropy(routelens.entropy(model, x))
+    said = build_report(model, x, iters=iters).findings["Sequential"]["entropy"]
+    assert said == sentence("entropy", routelens.entropy(model, x))

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -13,21 +11,20 @@ import routelens
 from routelens.analyses.compositionality import compositionality
 from routelens.analyses.interventions import intervene
 from routelens.analyses.measures import measures
-from routelens.analyses.passes import record
+from routelens.capture.opening import record
 from routelens.cli.commands import demo
 from routelens.csv_files import write_csv
 from routelens.parts.layout import FOLDERS, output_path
 from routelens.parts.manifest import manifest_table
-from routelens.parts.photo import Outcome
-from routelens.report.build import build_report
-from routelens.report.survey import survey
+from routelens.parts.photo import PhotoResult
+from routelens.report.build import build_report, report_on
 
 
 def test_one_reading_gives_the_tables_of_the_separate_analyses():
     model = untrained("caps1", "attention", size=8, classes=3)
     batches = [(torch.rand(size, 1, 8, 8), torch.arange(size) % 3) for size in (5, 2)]
     reference = [torch.rand(3, 1, 8, 8)]
-    tables = survey(model, iter(batches), iter(reference), iters="1,4").tables
+    tables = report_on(model, iter(batches), iter(reference), iters="1,4").tables
     for name, expected in {
         "polarization": routelens.polarization(model, batches, "1,4"),
         "entropy": routelens.entropy(model, batches, "1,4"),
@@ -47,14 +44,14 @@ def test_a_further_image_goes_through_the_stem_once(checkpoint):
     batch, totals = (torch.rand(4, 1, 28, 28), torch.arange(4)), []
     for count in (1, 3):
         seen.clear()
-        survey(model, [batch] * count, [batch])
+        report_on(model, [batch] * count, [batch])
         totals.append(sum(seen))
     assert totals[1] - totals[0] == 8
 
 
 def test_what_does_not_apply_is_named(checkpoint):
-    result = survey(routelens.load(checkpoint), torch.rand(3, 1, 28, 28), iters=2)
-    assert set(result.left_out) == {"accuracy", "agreement", "matched, frozen and shuffled links"}
+    result = report_on(routelens.load(checkpoint), torch.rand(3, 1, 28, 28), iters=2)
+    assert set(result.left_out) == {"evaluate", "agreement", "matched, frozen and shuffled links"}
     assert "needs labels" in result.left_out["agreement"]
     assert result.tables["interventions"].flipped.notna().all()
 
@@ -98,15 +95,10 @@ def test_the_demo_ends_in_the_report(tmp_path, capsys, monkeypatch):
 
 def test_a_saved_trace_gives_what_needs_no_model(checkpoint, tmp_path):
     model, batches = routelens.load(checkpoint), [(torch.rand(3, 1, 28, 28), torch.arange(3))]
-    stored, live = survey(record(model, batches, tmp_path / "trace.npz")), survey(model, batches, iters="1..3")
-    assert set(live.tables) - set(stored.tables) == {"findings", "interventions", "interventions_flipped"}
+    stored, live = report_on(record(model, batches, tmp_path / "trace.npz")), report_on(model, batches, iters="1..3")
+    assert set(live.tables) - set(stored.tables) == {"findings", "interventions", "interventions_flipped", "parse_tree"}
     for name, table in stored.tables.items():
         pd.testing.assert_frame_equal(table, live.tables[name], obj=name, atol=1e-6)
-
-
-def test_the_page_needs_no_torch():
-    code = "import sys, routelens.report.page; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_swapped_faces_get_their_test_and_their_trees(tmp_path):
@@ -116,14 +108,15 @@ def test_swapped_faces_get_their_test_and_their_trees(tmp_path):
         for file in files.values():
             (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(random.integers(256, size=(20, 20, 3), dtype=np.uint8)).save(tmp_path / file)
-        outcomes.append(Outcome(name, pairs="nose:mouth", donor="d.png", digest=name[0] * 64, files=files))
+        outcomes.append(PhotoResult(name, pairs="nose:mouth", donor="d.png", digest=name[0] * 64, files=files))
     write_csv(manifest_table(outcomes), tmp_path / "manifest.csv")
     model = untrained("capsnet-small", size=18, channels=3, classes=2)
     report = build_report(model, torch.rand(2, 3, 18, 18), iters=3, swapped=tmp_path, face_options={"face_class": 1})
     result = report.surveys["Network"]
     pd.testing.assert_frame_equal(result.tables["compositionality"], compositionality(model, tmp_path, face_class=1))
+    [derived] = result.results["parse_tree"].parts.values()
     titles = ["the first face tested (a.png)", "the same face, swapped"]
-    assert [(tree.title, tree.label) for tree in result.trees] == [(title, "1") for title in titles]
+    assert [(tree.title, tree.label) for tree in derived.trees] == [(title, "1") for title in titles]
     assert "Swapping the parts of 3 faces" in report.html
 
 

@@ -7,8 +7,7 @@ from scipy.optimize import brentq
 from scipy.special import softmax
 from scipy.stats import entropy as nats
 
-from routelens import InputError, route
-from routelens.metrics.entropy import Entropy
+from routelens import InputError, LayerTrace, entropy, route
 from routelens.routing.routers.calibrated import sharpened
 
 
@@ -48,10 +47,9 @@ def test_each_step_raises_the_objective_by_what_is_proved(seed, inputs, outputs,
 @pytest.mark.parametrize("h", [0.4, 0.6, 0.8])
 def test_it_converges_to_the_entropy_asked_for(shape, scale, h):
     links = route(scale * random_votes(0, *shape).float(), "calibrated", 100, entropy=h).couplings
-    meter = Entropy()
-    meter.update(links[-1])
-    assert meter.compute()["entropy"] == pytest.approx(h, abs=0.02)
-    assert meter.compute()["information"] > 0.5 * (1 - h)
+    measured = entropy({"layer": LayerTrace([links[-1]])}).iloc[0]
+    assert measured["entropy"] == pytest.approx(h, abs=0.02)
+    assert measured["information"] > 0.5 * (1 - h)
     assert links[-1].max() < 0.99
     assert (links[-1] - links[-2]).abs().amax((1, 2)).median() < 1e-4
 

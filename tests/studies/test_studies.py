@@ -13,11 +13,12 @@ from helpers import refusal, run_cli
 from scipy.stats import ttest_rel
 
 import routelens
-from routelens.results.summary import differences, summarise
-from routelens.results.tables import latex, markdown
 from routelens.studies import runs as run_digests
+from routelens.studies.metrics import FACE_METRICS
 from routelens.studies.planning import Planner
-from routelens.studies.study import FACE_METRICS, bundled_folder, bundled_studies, read_study
+from routelens.studies.study import bundled_folder, bundled_studies, read_study
+from routelens.studies.summary import differences, summarise
+from routelens.studies.tables import latex, markdown
 
 STUDY = """
 title = "A trial"

@@ -5,7 +5,7 @@ import torch
 from pytest import approx
 
 from routelens import route
-from routelens.models.network import Outcome
+from routelens.models.network import NetworkOutput
 from routelens.settings import Settings
 from routelens.training.losses import margin, task_loss, total_loss
 from routelens.training.schedules import Schedule
@@ -33,7 +33,7 @@ def test_p1s_faulty_margin_is_least_at_0_633():
 )
 def test_two_uniform_layers_have_entropy_two(settings, expected):
     uniform = route(torch.randn(3, 4, 5, 2), "uniform")
-    outcome = Outcome(torch.zeros(3, 2), {"a": uniform, "b": uniform})
+    outcome = NetworkOutput(torch.zeros(3, 2), {"a": uniform, "b": uniform})
     settings = Settings(entropy_weight=0.4, batch_size=3, **settings)
     assert total_loss(settings, outcome, LABEL.expand(3), False, torch.tensor(0.4)).item() == approx(expected)
 

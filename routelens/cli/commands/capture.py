@@ -12,7 +12,7 @@ USUAL_LIMIT = 1000
 @click.command("capture")
 @analysis_options
 @iters_option()
-def command(out: Path, as_json: bool, iters: list[int] | None, **inputs: Any) -> None:
+def command(out: Path, as_json: bool, overwrite: bool, iters: list[int] | None, **inputs: Any) -> None:
     """Save every link to trace.npz, which the analyses take as --model.
 
     It reads 1,000 images unless --limit says otherwise.
@@ -21,27 +21,23 @@ def command(out: Path, as_json: bool, iters: list[int] | None, **inputs: Any) ->
 
     import pandas as pd
 
-    from routelens.analyses.passes import record
+    from routelens.capture.opening import record
     from routelens.cli.subject import open_subject
 
-    inputs["limit"] = inputs["limit"] or USUAL_LIMIT
-    subject = open_subject(**inputs, must_run=True)
-    output = Output.claimed(out, as_json)
-    path = output.folder / "trace.npz"
-    saved = record(
-        subject.model, subject.batches, path, iters, caption=subject.caption, rows=subject.batches.rows.tolist()
-    )
-    layers = pd.DataFrame(
-        {
-            "layer": name,
-            "iterations": layer.iterations,
-            "positions": layer.links[-1].shape[1:-2].numel(),
-            "inputs": layer.links[-1].shape[-2],
-            "outputs": layer.links[-1].shape[-1],
-        }
-        for each in islice(saved, len(saved.counts) or 1)
-        for name, layer in each.trace.items()
-    )
-    output.show(layers, subject.caption)
-    output.written.append(path)
+    subject = open_subject(**inputs, usual_limit=USUAL_LIMIT)
+    output = Output.claimed(out, as_json, overwrite)
+    with output.saving("trace") as folder:
+        saved = record(subject.model, subject.images, folder / "trace.npz", iters, seed=inputs["seed"])
+        layers = pd.DataFrame(
+            {
+                "layer": name,
+                "iterations": layer.iterations,
+                "positions": layer.links[-1].shape[1:-2].numel(),
+                "inputs": layer.links[-1].shape[-2],
+                "outputs": layer.links[-1].shape[-1],
+            }
+            for each in islice(saved, len(saved.counts) or 1)
+            for name, layer in each.trace.items()
+        )
+    output.show(layers.sort_values("iterations", kind="stable") if iters else layers, saved.index["caption"])
     output.done()

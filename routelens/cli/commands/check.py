@@ -30,6 +30,7 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
     """
     import torch
 
+    from routelens.capture.opening import adapter_for
     from routelens.checks import check
     from routelens.cli.foreign import names_code
     from routelens.cli.subject import open_model, open_subject
@@ -38,14 +39,17 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
     if input_shape:
         if inputs["data"]:
             raise click.UsageError("give --data or --input-shape, not both")
-        of_data = ("data", "data_dir", "split", "limit", "batch_size")
-        model, described = open_model(**{name: value for name, value in inputs.items() if name not in of_data})
+        of_data = ("data", "data_dir", "split", "limit", "batch_size", "rotate", "shift")
+        model = adapter_for(open_model(**{name: value for name, value in inputs.items() if name not in of_data}))
         torch.manual_seed(inputs["seed"])
-        findings, caption = check(model, torch.rand(count, *input_shape)), f"{described}; {count} random inputs"
+        findings, caption = check(model, torch.rand(count, *input_shape)), f"{model.description}; {count} random inputs"
     else:
-        inputs.update(data=inputs["data"] or ("sample" if names_code(inputs["model"]) else None), limit=count)
-        subject = open_subject(**inputs, must_run=True)
-        findings, caption = check(subject.model, subject.batches), subject.caption
+        inputs["data"] = inputs["data"] or ("sample" if names_code(inputs["model"]) else None)
+        inputs["limit"] = inputs["limit"] and count
+        subject = open_subject(**inputs, usual_limit=count)
+        model, batches = adapter_for(subject.model), subject.images
+        findings = check(model, batches)
+        caption = f"{model.description}; {len(batches.rows)} images of {batches.dataset.description}"
 
     click.echo("\n  ".join([caption, *findings.layers]), err=as_json)
     if as_json:

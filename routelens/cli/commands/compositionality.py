@@ -52,18 +52,20 @@ def command(
     seed: int,
     out: Path,
     as_json: bool,
+    overwrite: bool,
     **foreign: Any,
 ) -> None:
     """How far the face score falls when parts are swapped, against controls."""
     import pandas as pd
 
-    from routelens.analyses.compositionality import score_faces, summarise, summarise_by_pair
+    from routelens.analyses.compositionality import plot_compositionality, score_faces, summarise, summarise_by_pair
+    from routelens.csv_files import write_csv
     from routelens.devices import find_device
-    from routelens.plots.compositionality import plot_compositionality
+    from routelens.drawing import save_figure
 
     scoring = {name: foreign.pop(name) for name in ("face_class", "data", "all_faces", "limit", "batch_size")}
     networks = _opened(models + more_models, seed, foreign)
-    output = Output.claimed(out, as_json)
+    output = Output.claimed(out, as_json, overwrite)
     scored = {}
     for name, network in networks.items():
         try:
@@ -78,11 +80,12 @@ def command(
     runs = _runs(networks)
     table = stacked({name: summarise(faces, seed) for name, faces in scored.items()}).merge(runs, on="model")
     by_pair = stacked({name: summarise_by_pair(faces, seed) for name, faces in scored.items()})
-    output.table("compositionality", table)
-    output.table("compositionality_pairs", by_pair.merge(runs[["model", "data"]], on="model"))
-    output.table("compositionality_faces", stacked(scored))
     caption = _caption(table)
-    output.figure("compositionality", plot_compositionality(table, caption))
+    with output.saving("compositionality") as folder:
+        write_csv(table, folder / "compositionality.csv")
+        for name, more in {"pairs": by_pair, "faces": stacked(scored)}.items():
+            write_csv(more.merge(runs[["model", "data"]], on="model"), folder / f"compositionality_{name}.csv")
+        save_figure(plot_compositionality(table, caption), folder / "compositionality")
     if as_json:
         output.show(table)
     else:
@@ -99,7 +102,7 @@ def _opened(models: tuple[str, ...], seed: int, foreign: dict[str, Any]) -> dict
 
     any_code = any(map(names_code, models))
     return {
-        name: open_model(model, "cpu", seed, **(foreign if names_code(model) or not any_code else {}))[0]
+        name: open_model(model, "cpu", seed, **(foreign if names_code(model) or not any_code else {}))
         for name, model in by_short_name(models).items()
     }
 
@@ -112,7 +115,7 @@ def _runs(networks: dict[str, nn.Module]) -> pd.DataFrame:
     runs = pd.DataFrame(
         {
             "model": name,
-            "data": Path(info.get("data_path", "unknown data")).name,
+            "data": info.get("data_name") or Path(info.get("data_path", "unknown data")).name,
             "accuracy": (info.get("history") or [{}])[-1].get("accuracy", float("nan")),
             "collapsed": info.get("collapsed", False),
             "group": repr(info["settings"] | {"seed": 0}) if "settings" in info else name,

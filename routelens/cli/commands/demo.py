@@ -15,11 +15,11 @@ SETTINGS = {"arch": "capsnet-small", "data": "sample", "epochs": 10}
 @seed_option
 def command(out: Path, overwrite: bool, device: str, seed: int) -> None:
     """Train a small CapsNet on the bundled sample, and report on its routing."""
-    from routelens.cli.reporting import publish, survey_of
+    from routelens.cli.reporting import open_report, publish
     from routelens.report.page import Report
     from routelens.training.train import train
 
-    checkpoint, output = out / "ckpt.pt", Output.claimed(out)
+    checkpoint, output = out / "ckpt.pt", Output.claimed(out, overwrite=overwrite)
     train(checkpoint, device=device, overwrite=overwrite, seed=seed, **SETTINGS)  # type: ignore[arg-type]
     output.say(f"Wrote {checkpoint}\n")
-    publish(Report({checkpoint.stem: survey_of(model=str(checkpoint), device=device, seed=seed)}), output)
+    publish(Report({checkpoint.stem: open_report(model=str(checkpoint), device=device, seed=seed)}), output)

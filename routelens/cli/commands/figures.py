@@ -10,7 +10,8 @@ from routelens.errors import InputError
 @out_option("figures", "Folder of saved results. The drawings are written beside them.")
 def command(out: Path) -> None:
     """Redraw every table and figure from the saved results in --out, without training."""
-    from routelens.results.folder import ABOUT, draw
+    from routelens.studies.redraw import draw
+    from routelens.studies.results import ABOUT
 
     folders = sorted(path.parent for path in out.rglob(ABOUT))
     if not folders:

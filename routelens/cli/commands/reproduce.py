@@ -6,10 +6,7 @@ import click
 
 from routelens.cli import options
 from routelens.cli.output import Output
-from routelens.errors import InputError, JobError
-from routelens.files import sole_writer
-from routelens.plugins import run_plugins
-from routelens.studies.study import SCALES, bundled_studies, read_study
+from routelens.studies.study import SCALES, bundled_studies
 
 
 @click.command("reproduce", epilog=f"\b\nBundled studies:\n  {f'{chr(10)}  '.join(bundled_studies())}")
@@ -31,82 +28,48 @@ from routelens.studies.study import SCALES, bundled_studies, read_study
 )
 @click.option("--plugin", "plugins", type=options.FILE, multiple=True, help=options.PLUGIN_HELP)
 @options.together(options.data_dir_option, options.device_option, options.out_option("figures"))
-def command(
-    names: tuple[str, ...],
-    scale: str,
-    data: str | None,
-    dry_run: bool,
-    runs: Path,
-    workers: int | None,
-    threads: int,
-    slurm: bool,
-    slurm_option: dict[str, Any],
-    plugins: tuple[Path, ...],
-    data_dir: Path | None,
-    device: str,
-    out: Path,
-) -> None:
+def command(names: tuple[str, ...], dry_run: bool, slurm: bool, slurm_option: dict[str, Any], **given: Any) -> None:
     """Train what a study needs, and set its numbers beside the published ones.
 
     A STUDY is a bundled one's name or a TOML file. With none, all bundled studies run.
     """
-    studies = [read_study(name) for name in dict.fromkeys(names or bundled_studies())]
-    if len({study.name for study in studies}) < len(studies):
-        raise InputError("two of the studies have the same name, and would share a folder of results")
+    from routelens.studies.reproduce import reproduce
 
-    from routelens.studies.executors import local_devices, run_locally, run_on_slurm
-    from routelens.studies.gathering import publish
-    from routelens.studies.planning import Planner
-    from routelens.studies.reproduce import run_missing
-    from routelens.studies.runs import Runs
-
-    plugins = tuple(path.absolute() for path in plugins)
-    run_plugins(plugins)
-    slurm = slurm or bool(slurm_option)
-    devices = local_devices("auto" if slurm else device, workers, threads)
-    known = Runs(runs, plugins)
-    plans = [Planner(known, scale, data, data_dir, dry_run).plan(study) for study in studies]
-    if all(plan.missing for plan in plans) and not dry_run:
-        for plan in plans:
-            publish(plan, out)
-        raise InputError(f"{plans[0].study.name} cannot run: {plans[0].missing}")
-    for plan in plans:
-        if plan.missing:
-            click.echo(f"{plan.study.name} cannot run: {plan.missing}", err=True)
     if dry_run:
-        return _estimate(plans, devices, threads)
-
-    for plan in plans:  # a folder that is taken, or cannot be written, is better found before the training than after
-        click.get_current_context().with_resource(sole_writer(out / plan.folder_name))
-    output = Output(out)
-    on_slurm = partial(run_on_slurm, logs=runs / "slurm", options=slurm_option, device=device)
-    failed = run_missing(known, on_slurm if slurm else partial(run_locally, devices=devices), threads, plugins)
-    for plan in plans:
-        folder = publish(plan, out)
-        output.written.append(folder)
-        if not plan.missing:
-            _show(folder, output)
-    output.done()
-    if failed:
-        raise JobError(f"{len(failed)} of {len(known.by_key)} runs failed; see {failed[0].failure}")
+        return _estimate(names, slurm or bool(slurm_option), **given)
+    output = Output(given["out"])
+    try:
+        reproduce(*names, slurm=slurm_option or slurm, show=partial(_show, output=output), **given)
+    finally:
+        if output.written:
+            output.done()
 
 
 def _show(folder: Path, output: Output) -> None:
-    from routelens.results.folder import load_results
-    from routelens.results.tables import as_words, differences_as_words, footnotes
+    from routelens.studies.results import load_results
+    from routelens.studies.tables import as_words, differences_as_words, footnotes
 
-    results = load_results(folder)
+    output.written.append(folder)
+    if (results := load_results(folder)).runs is None:
+        return
     output.show(as_words(results.summary, results.about), "\n{title}\n{caption}".format_map(results.about))
     output.say("\n".join(footnotes(results.summary)))
     if results.differences is not None:
         output.show(*differences_as_words(results.differences, results.about))
 
 
-def _estimate(plans: list[Any], devices: list[str], threads: int) -> None:
+def _estimate(
+    names: tuple[str, ...], slurm: bool, device: str, workers: int | None, threads: int, out: Path, **planning: Any
+) -> None:
     import torch
 
     from routelens.studies.estimate import list_runs
+    from routelens.studies.executors import local_devices
+    from routelens.studies.reproduce import plan_studies, warn_of_missing_data
 
+    devices = local_devices("auto" if slurm else device, workers, threads)
+    _, plans = plan_studies(names, **planning, dry=True)
+    warn_of_missing_data(plans)
     torch.set_num_threads(threads)
     table = list_runs(plans, torch.device(devices[0]))
     click.echo(table.to_string(index=False, float_format="{:.1f}".format))

@@ -25,7 +25,8 @@ def _flag(spec: Field[Any]) -> Callable[[Any], Any]:
 
         return click.option(f"--{name}", type=items, metavar="A,B,...", help=rules["help"])
     flag_type = click.Choice(rules["choices"]) if rules["choices"] else kind
-    return click.option(f"--{name}", type=flag_type, default=spec.default, show_default=True, help=rules["help"])
+    flags = ["--iters", "--iterations", "iters"] if name == "iters" else [f"--{name}"]
+    return click.option(*flags, type=flag_type, default=spec.default, show_default=True, help=rules["help"])
 
 
 @click.command("train")
@@ -59,9 +60,10 @@ def command(context: click.Context, /, out: Path, **values: Any) -> None:
     history = pd.DataFrame(model.info["history"])
     output = Output(out.parent, written=[out, RunFiles(out).history])
     if model.info["settings"]["record_agreement"]:
-        from routelens.plots.agreement import plot_agreement_history
+        from routelens.analyses.agreement import plot_agreement_history
+        from routelens.drawing import save_figure
 
-        output.figure(RunFiles(out).beside("agreement").name, plot_agreement_history(history))
+        output.written += save_figure(plot_agreement_history(history), RunFiles(out).beside("agreement"))
     last = history.tail(1).filter(["step", "train_loss", "loss", "accuracy", "entropy_sum"])
     output.show(last.assign(best_accuracy=history.accuracy.max(), collapsed=model.info["collapsed"]))
     output.done()

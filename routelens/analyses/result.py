@@ -1,0 +1,203 @@
+"""What `analyze` returns: each analysis's tables, figure and sentence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from copy import copy, deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from routelens.analyses.analysis import Analysis
+from routelens.analyses.figures import compare_in_words, draw, has_figure, headline
+from routelens.csv_files import write_csv
+from routelens.drawing import AnyFigure, save_figure
+from routelens.errors import InputError
+from routelens.files import write_text
+from routelens.saving import Saving
+from routelens.user_code import blaming_plugins
+
+
+class Finished(Analysis):
+    """The tables of one example, without the sums behind them."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._table, self._details = analysis.table(), analysis.details()
+
+    def table(self) -> pd.DataFrame:
+        return self._table
+
+    def details(self) -> dict[str, pd.DataFrame]:
+        return self._details
+
+    def merge(self, other: Analysis) -> None:
+        raise InputError("both results have an example of the same number; give each its own Batches(data, rows=...)")
+
+
+class Result:
+    """One analysis of one model on some data: its `table`, `details`, `summary`, `plot()` and `save(folder)`."""
+
+    def __init__(self, name: str, analysis: Analysis, by: str | None = None) -> None:
+        self.name, self.analysis, self.by = name, analysis, by
+        self.file_name = analysis.file_name if name == analysis.name else name
+        self.parts: dict[tuple[Any, int | None], Analysis] = {}  # by group and iteration count
+        self.steps: dict[int | None, dict[str, int]] = {}  # that each layer really made, at each count
+        self.model = self.data = self.caption = ""
+
+    @classmethod
+    def of(cls, analysis: Analysis, model: str, data: str) -> Result:
+        """Of an analysis that was fed in some other way than by the runner."""
+        result = cls(analysis.name, analysis)
+        result.parts[None, None] = analysis
+        result.describe(model, data, "")
+        return result
+
+    def describe(self, model: str, data: str, caption: str) -> None:
+        self.model, self.data, self.caption = model, data, caption
+
+    def __repr__(self) -> str:
+        return f"<Result {self.name}{f' by {self.by}' if self.by else ''}: {len(self.table):,} rows; {self.caption}>"
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        with blaming_plugins(f"the analysis {self.name} failed"):
+            table = self._stacked({key: pd.DataFrame(part.table()) for key, part in self.parts.items()})
+        return table
+
+    @cached_property
+    def details(self) -> dict[str, pd.DataFrame]:
+        """Further tables, by the name of their file."""
+        every = {key: part.details() for key, part in self.parts.items()}
+        names = dict.fromkeys(name for tables in every.values() for name in tables)
+        ending = self.name.removeprefix(self.analysis.file_name) if self.by and self.name != self.analysis.name else ""
+        return {name + ending: self._stacked({key: x[name] for key, x in every.items() if name in x}) for name in names}
+
+    @property
+    def overview(self) -> pd.DataFrame:
+        """The table as a command prints it and the report shows it."""
+        table, shown = self.analysis.overview(self.table), self.analysis.columns
+        return (
+            table.filter([*filter(None, [self.by]), *self.analysis.keys, *shown]).drop_duplicates() if shown else table
+        )
+
+    @cached_property
+    def summary(self) -> str:
+        """What the table says, in a sentence."""
+        with blaming_plugins(f"the analysis {self.name} failed"):
+            if self.by:
+                return compare_in_words(self.analysis, self.table, self.by)
+            return self._own_part.summary(self.table)
+
+    @property
+    def has_figure(self) -> bool:
+        return has_figure(self.analysis, self.table)
+
+    def plot(self, caption: str | None = None, *, figure: AnyFigure | None = None) -> AnyFigure:
+        """A matplotlib figure. `figure` is one of your own, or a subfigure, to draw on."""
+        with blaming_plugins(f"the analysis {self.name} failed"):
+            return draw(self._own_part, self.table, self.caption if caption is None else caption, figure, self.by)
+
+    def numbers(self) -> dict[str, float]:
+        """The headline columns as a flat dict, such as {"entropy/classes": 0.93}, at the highest iteration count."""
+        table = self.analysis.overview(self.table)
+        names = [name for name in table if name == self.by or pd.api.types.is_string_dtype(table[name])]
+        if "iterations" in table and len(self.steps) > 1:
+            table = table[table.iterations == table.groupby(names or (lambda _: 0)).iterations.transform("max")]
+        means = table.groupby([table[name].astype(str) for name in names] or (lambda _: ""), sort=False)
+        return {
+            "/".join(filter(None, [column, *([key] if isinstance(key, str) else key)])): float(value)
+            for column in headline(self.analysis, table, self.by)
+            for key, value in means[column].mean().items()
+        }
+
+    def merge(self, other: Result) -> Result:
+        """The result of both sets of batches together. Neither is changed."""
+        if (type(self.analysis), self.by, self.steps.keys()) != (type(other.analysis), other.by, other.steps.keys()):
+            raise InputError("only results of the same analysis, groups and iteration counts can be merged")
+        merged = Result(self.name, self.analysis, self.by)
+        merged.steps, merged.parts = self.steps, deepcopy(self.parts)
+        for key, part in deepcopy(other.parts).items():
+            if merged.parts.setdefault(key, part) is not part:
+                merged.parts[key].merge(part)
+        model, data = (
+            " and ".join(dict.fromkeys(pair)) for pair in [(self.model, other.model), (self.data, other.data)]
+        )
+        merged.describe(model, data, f"{model}; {data}")
+        return merged
+
+    def save(self, folder: str | Path, *, model: str = "", data: str = "", overwrite: bool = False) -> list[Path]:
+        """Write the tables as CSV, with the columns `model` and `data`, and the figure as PNG and PDF.
+
+        Other results of the same name are moved to the sub-folder `earlier`, unless `overwrite` is set.
+        """
+        named = copy(self)
+        named.describe(model or self.model, data or self.data, self.caption)
+        with Saving(Path(folder), self.file_name, overwrite) as saving:
+            named.write(saving.staging, self.plot() if self.has_figure else None)
+        return saving.written
+
+    def write(self, folder: Path, figure: AnyFigure | None = None) -> None:
+        """The tables, and the `figure` if there is one."""
+        for name, table in {self.file_name: self.table, **self.details}.items():
+            source = {
+                column: words for column, words in [("model", self.model), ("data", self.data)] if column not in table
+            }
+            write_csv(table.assign(**source), folder / f"{name}.csv")
+        for name, text in self._own_part.texts().items():
+            write_text(folder / name, text)
+        if figure:
+            save_figure(figure, folder / self.file_name)
+
+    @property
+    def _own_part(self) -> Analysis:
+        """The instance that gathered the whole table, if one did. Its figure may show more than the table holds."""
+        return next(iter(self.parts.values())) if len(self.parts) == 1 and not self.by else self.analysis
+
+    def _stacked(self, tables: dict[tuple[Any, int | None], pd.DataFrame]) -> pd.DataFrame:
+        keys = sorted(tables, key=lambda key: (isinstance(key[0], str), key[0] or 0, key[1] or 0))
+        table = pd.concat([tables[key] for key in keys], ignore_index=True)
+        rows = pd.DataFrame(
+            [key for key in keys for _ in range(len(tables[key]))], columns=["group", "count"], dtype=object
+        )
+        if "iterations" not in table and not self.analysis.one_count:
+            layers = table.layer if "layer" in table else [None] * len(table)
+            steps = [self._steps_made(count, layer) for count, layer in zip(rows["count"], layers, strict=True)]
+            table.insert(table.columns.get_loc("layer") + 1 if "layer" in table else 0, "iterations", steps)
+        if self.by and self.by not in table:
+            table.insert(0, self.by, rows.group.infer_objects())
+        if "layer" in table and len(self.steps) > 1:
+            # A layer that does not follow the count is given once, from the longest run in which it made those steps.
+            longest = rows["count"].astype(float).groupby([table.layer, table.iterations]).transform("max")
+            table = table[longest == rows["count"]].reset_index(drop=True)
+        return table
+
+    def _steps_made(self, count: int | None, layer: Any) -> int | None:
+        steps = self.steps[count]
+        return steps.get(layer) or count or max(steps.values(), default=None)
+
+
+class Results(dict[str, Result]):
+    """The `Result` of each analysis, by its name.
+
+    `left_out` names the analyses that did not apply, each with the reason. `notes` are worth reading with the results.
+    """
+
+    def __init__(self, results: dict[str, Result], left_out: dict[str, str], notes: Iterable[str]) -> None:
+        super().__init__(results)
+        self.left_out, self.notes = left_out, list(notes)
+
+    def __repr__(self) -> str:
+        return f"<Results: {', '.join(self)}>"
+
+    def merge(self, other: Results) -> Results:
+        """The results of both sets of batches together. Neither is changed."""
+        if self.keys() != other.keys():
+            raise InputError("only results of the same analyses can be merged")
+        merged = {name: result.merge(other[name]) for name, result in self.items()}
+        return Results(merged, self.left_out | other.left_out, dict.fromkeys([*self.notes, *other.notes]))
+
+    def save(self, folder: str | Path, **options: Any) -> list[Path]:
+        """`Result.save` of each."""
+        return [path for result in self.values() for path in result.save(folder, **options)]

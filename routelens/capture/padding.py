@@ -1,0 +1,51 @@
+"""Which axis of a layer's links runs over the tokens, so that padding can be cut out of it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import torch
+
+from routelens.capture.captured import CapturedBatch
+from routelens.errors import InputError
+
+if TYPE_CHECKING:
+    from routelens.capture.live import LiveModel
+
+
+class TokenAxes:
+    """Sizes could mislead, as where ten tokens meet ten capsules. So an axis must shrink when a token is taken away."""
+
+    def __init__(self, model: LiveModel) -> None:
+        self.model = model
+        self._shrinking: dict[str, list[int]] | None = None
+
+    def mark(self, run: CapturedBatch) -> None:
+        real = run.data.real_tokens
+        assert real is not None
+        if self._shrinking is None and real.shape[1] > 1:
+            self._shrinking = self._find(run)
+        for name, layer in run.trace.items():
+            links = layer.links[-1]
+            fitting = [axis for axis in range(1, links.ndim - 1) if links.shape[axis] == real.shape[1]]
+            axes = (self._shrinking or {}).get(name, fitting)
+            if len(axes) == 1 and axes[0] in fitting:
+                layer.token_axis = axes[0]
+            elif axes and not real.all() and links.any(-1).all():  # else the model has given its padding no links
+                raise InputError(
+                    f"cannot tell which inputs of layer {name} are padding: its links have the shape "
+                    f"{list(links.shape)} for {real.shape[1]} tokens. Give batches whose examples have one length"
+                )
+
+    def _find(self, run: CapturedBatch) -> dict[str, list[int]]:
+        """By layer. It is empty if the model takes only one length."""
+        assert run.data.real_tokens is not None
+        rows = torch.arange(min(len(self.model.sample), len(run)))
+        kept = torch.ones_like(run.data.real_tokens[rows])
+        kept[:, -1] = False
+        with suppress(Exception):
+            shorter = self.model.run(run.data.take(rows, kept)).trace
+            shapes = {name: (layer.links[-1].shape, shorter[name].links[-1].shape) for name, layer in run.trace.items()}
+            return {name: [n for n in range(1, len(a) - 1) if a[n] != b[n]] for name, (a, b) in shapes.items()}
+        return {}

@@ -1,0 +1,184 @@
+"""One batch in one form, from whatever a user gives as batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from routelens.data.batches import Batches
+from routelens.data.dataset import Dataset
+from routelens.errors import InputError, first_line
+from routelens.progress import track
+
+LABELS, PARENTS, MASK = "labels", "parents", "attention_mask"  # the keys of a dict batch that mean something to us
+
+
+@dataclass(frozen=True, repr=False)
+class Batch:
+    examples: Tensor  # [batch]: each example's row in its data set, or else its place among the batches
+    tensor: Tensor | None = None  # the input of a batch that is no dict
+    labels: Tensor | None = None  # class numbers [batch] or [batch, several]; or true and false [batch, classes]
+    fields: dict[str, Any] = field(default_factory=dict)  # all of a dict batch but its labels
+    dataset: Dataset | None = None  # where it is known
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self)}>"
+
+    @property
+    def real_tokens(self) -> Tensor | None:
+        """[batch, tokens]: false at padding."""
+        mask = self.fields.get(MASK)
+        return None if mask is None else mask != 0
+
+    @property
+    def shapes(self) -> list[torch.Size]:
+        """Of one example's inputs."""
+        return [each.shape[1:] for each in (self.tensor, *self.fields.values()) if isinstance(each, Tensor)]
+
+    def with_inputs(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        tensor, fields = _mapped(self.tensor, change), _mapped(self.fields, change)
+        return replace(self, tensor=tensor, fields=fields)
+
+    def to(self, device: torch.device | None) -> Batch:
+        moved = self.with_inputs(lambda tensor: tensor.to(device))
+        return replace(moved, labels=_mapped(self.labels, lambda labels: labels.to(device)))
+
+    def take(self, rows: Tensor, tokens: Tensor | None = None) -> Batch:
+        """Those `rows`. Of whatever has a value for each token, only those where `tokens` [rows, tokens] is true."""
+
+        def part(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: part(each) for name, each in value.items()}
+            if isinstance(value, list | tuple) and len(value) == len(self):
+                return [value[row] for row in rows.tolist()]
+            if not isinstance(value, Tensor) or value.shape[:1] != (len(self),):
+                return value
+            by_token = tokens is not None and value.shape[1:2] == tokens.shape[1:]
+            return keep_tokens(value[rows], tokens, 1) if by_token else value[rows]
+
+        labels = self.labels[rows] if self.labels is not None and self.labels.dtype == torch.bool else part(self.labels)
+        return replace(
+            self, examples=self.examples[rows], tensor=part(self.tensor), labels=labels, fields=part(self.fields)
+        )
+
+
+def joined(batches: list[Batch]) -> Batch:
+    """The inputs of batches of the same `shapes`, as one batch without labels."""
+    first = batches[0]
+    names = [name for name, value in first.fields.items() if isinstance(value, Tensor) and value.ndim]
+    fields = first.fields | {name: torch.cat([each.fields[name] for each in batches]) for name in names}
+    tensor = None if first.tensor is None else torch.cat([each.tensor for each in batches if each.tensor is not None])
+    return Batch(torch.cat([each.examples for each in batches]), tensor, None, fields, first.dataset)
+
+
+def keep_tokens(values: Tensor, tokens: Any, axis: int) -> Tensor:
+    """Cut `axis` of `values` down to where `tokens` [batch, tokens] is true. Every example must keep as many."""
+    return values.movedim(axis, 1)[tokens].unflatten(0, (len(values), -1)).movedim(1, axis)
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, dict):
+        return {name: _mapped(each, change) for name, each in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def read_batches(given: Any) -> Iterator[Batch]:
+    """`given` is a data set, batches, or one batch. It is read once."""
+    if isinstance(given, Batch):
+        yield given
+        return
+    batches, seen = _iterable(given), 0
+    dataset, labels_of = dataset_behind(batches), LabelReader()
+    for each in track(batches, "analysing"):
+        inputs, *labels = each if isinstance(each, tuple | list) and each else (each,)
+        if isinstance(inputs, Mapping):
+            tensor, fields = None, {str(name): _field(value) for name, value in inputs.items()}
+            labels += [fields.pop(LABELS)] if LABELS in fields else []
+        else:
+            tensor, fields = _tensor(inputs), {}
+        sizes = [len(value) for value in (tensor, *fields.values()) if isinstance(value, Tensor) and value.ndim]
+        if not sizes:
+            raise InputError("a batch must hold a tensor with a row for each example")
+        if MASK in fields and getattr(fields[MASK], "ndim", 0) != 2:
+            raise InputError(f"{MASK} must be a tensor [batch, tokens] that is 0 at padding")
+        if size := sizes[0]:
+            rows = batches.rows[seen : seen + size] if isinstance(batches, Batches) else np.arange(seen, seen + size)
+            seen += size
+            yield Batch(torch.tensor(rows), tensor, labels_of(labels, size), fields, dataset)
+    if not seen:
+        raise InputError("there are no images to analyse")
+
+
+def dataset_behind(batches: Any) -> Dataset | None:
+    """Our data set, where `batches` draws from one, through any `DataLoader` and `Subset`."""
+    while isinstance(batches, Batches | torch_data.DataLoader | torch_data.Subset):
+        batches = batches.dataset
+    return batches if isinstance(batches, Dataset) else None
+
+
+class LabelReader:
+    """Reads every batch's labels as it read the first's, so that a batch of one cannot be taken another way."""
+
+    def __init__(self) -> None:
+        self.form = ""
+
+    def __call__(self, given: list[Any], size: int) -> Tensor | None:
+        parts = [_tensor(each) for each in given if each is not None]
+        if not parts:
+            return None
+        for part in parts:
+            fits = part.shape[:1] == (size,) and part.ndim <= (2 if len(parts) == 1 else 1)
+            if not fits or (part != part.long()).any():
+                raise InputError(
+                    f"the labels of {size} examples must be whole class numbers, one or a row for each, "
+                    f"not {str(part.dtype).removeprefix('torch.')} of shape {list(part.shape)}"
+                )
+        if len(parts) > 1:
+            return torch.stack(parts, 1).long()
+        labels = parts[0].squeeze(1) if parts[0].ndim == 2 else parts[0]
+        if labels.ndim == 1:
+            return labels.long()
+        flags = bool(((labels == 0) | (labels == 1)).all())
+        one_hot = flags and labels.dtype != torch.bool and bool((labels.sum(1) == 1).all())
+        self.form = self.form or ("one-hot" if one_hot else "flags" if flags else "numbers")
+        if (self.form == "one-hot" and not one_hot) or (self.form == "flags" and not flags):
+            raise InputError(
+                f"the first batch's labels looked like {self.form} rows, and a later one's do not; give several labels "
+                "for an example as a bool tensor [batch, classes], or as (inputs, first, second)"
+            )
+        return labels.argmax(1) if self.form == "one-hot" else labels.bool() if self.form == "flags" else labels.long()
+
+
+def _iterable(given: Any) -> Iterable[Any]:
+    if isinstance(given, torch_data.Dataset) and not isinstance(given, torch_data.IterableDataset):
+        return Batches(given)
+    if isinstance(given, Tensor | np.ndarray | Mapping):
+        return [given]
+    if isinstance(given, str) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        raise InputError(f"give batches of images, such as a list or a DataLoader, not a {type(given).__name__}")
+    # Labels have fewer axes than their inputs, whereas batches in a list all have as many.
+    ranks = [getattr(each, "ndim", 0) for each in given] if isinstance(given, tuple | list) else []
+    return [given] if len(ranks) > 1 and all(0 < rank < ranks[0] for rank in ranks[1:]) else given
+
+
+def _field(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value) if value.dtype.kind in "biuf" else value.tolist()
+    return value
+
+
+def _tensor(value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        message = f"a batch must be inputs, (inputs, labels) or a dict, as tensors: {first_line(error)}"
+        raise InputError(message) from error

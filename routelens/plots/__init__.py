@@ -1,1 +1,0 @@
-"""A DataFrame goes in and a Figure comes out. Nothing here imports torch."""

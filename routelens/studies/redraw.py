@@ -1,0 +1,57 @@
+"""Every table and figure that a folder of saved results can give."""
+
+from pathlib import Path
+
+import numpy as np
+
+from routelens.analyses.agreement import plot_agreement, plot_agreement_history
+from routelens.analyses.compositionality import plot_compositionality
+from routelens.analyses.entropy import plot_entropy
+from routelens.analyses.polarization import plot_polarization
+from routelens.csv_files import read_csv, write_csv
+from routelens.drawing import save_figure
+from routelens.errors import InputError
+from routelens.files import write_text
+from routelens.studies.figure import plot_face_pair, plot_study
+from routelens.studies.results import StudyResults, load_results, read_about
+from routelens.studies.tables import latex, markdown
+
+PLOTS = {
+    "polarization": plot_polarization,
+    "entropy": plot_entropy,
+    "agreement": plot_agreement,
+    "agreement_history": plot_agreement_history,
+    "compositionality": plot_compositionality,
+}
+TEXT_COLUMNS = ["layer", "model", "data", "group", "label", "measure", "control", "face_class", "held_out"]
+
+
+def draw(folder: Path) -> list[Path]:
+    """Make every table and figure that `folder` has results for."""
+    about = read_about(folder)
+    try:
+        written = _draw_study(load_results(folder), folder) if "metrics" in about else []
+        for name, plot in PLOTS.items():
+            if (path := folder / f"{name}.csv").exists():
+                table = read_csv(path, maybe_text=TEXT_COLUMNS, other_text=False)
+                one_run = " The first seed and test of each model." * ("metrics" in about)
+                written += save_figure(plot(table, about["caption"] + one_run), folder / name)
+        if (path := folder / "face_pair.npy").exists():
+            written += save_figure(plot_face_pair(np.load(path), about["caption"]), folder / "face_pair")
+    except InputError:
+        raise
+    except (LookupError, AttributeError, TypeError, ValueError, EOFError) as error:
+        raise InputError(f"the results in {folder} are not as routelens wrote them ({error!r:.200})") from error
+    return written
+
+
+def _draw_study(results: StudyResults, folder: Path) -> list[Path]:
+    written = [
+        write_text(folder / "table.md", markdown(results.summary, results.about, results.differences)),
+        write_text(folder / "table.tex", latex(results.summary, results.about, results.differences)),
+    ]
+    if results.differences is not None:
+        written.append(write_csv(results.differences, folder / "differences.csv"))
+    if results.summary["mean"].notna().any():
+        written += save_figure(plot_study(results), folder / "summary")
+    return written

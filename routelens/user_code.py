@@ -1,0 +1,124 @@
+"""Users' Python files: plugins and models. They run only when a user names them."""
+
+import ast
+import hashlib
+import os
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+from routelens.errors import InputError, JobError, first_line
+
+_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent)
+INSTALLED = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)  # code that is not the user's own
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run it anew. Its imports work as they do for a script beside it, or in the current folder, or in its package."""
+    path = path.resolve()
+    root = path.parent
+    while root != root.parent and (root.parent / "__init__.py").exists():
+        root = root.parent
+    first = root.parent if (root / "__init__.py").exists() else root
+    sys.path[:] = dict.fromkeys([str(first), *sys.path, str(Path.cwd()), str(path.parent), str(root.parent)])
+    # A package name of our own making, since `model` or `utils` may be taken.
+    package = f"_user_{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
+    if package not in sys.modules:
+        sys.modules[package] = module_from_spec(ModuleSpec(package, None, is_package=True))
+        sys.modules[package].__path__ = [str(root)]
+    parent = ".".join([package, *path.parent.relative_to(root).parts])
+    name = f"{parent}.{path.stem.replace('.', '_')}"
+    spec = spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None
+    arguments, sys.argv = sys.argv, [str(path)]  # for files that parse arguments as they are imported
+    try:
+        import_module(parent)
+        module = sys.modules[name] = module_from_spec(spec)
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a cached copy could miss a quick edit
+        return module
+    finally:
+        sys.argv = arguments
+
+
+def run_plugins(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with blaming(f"the plugin {path} failed", quote_ours=True):
+            import_file(path)
+
+
+@contextmanager
+def blaming(what: str, advice: str = "", quote_ours: bool = False) -> Iterator[None]:
+    """An error in the user's code becomes one line that says where. Our own messages pass, unless `quote_ours`."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, InputError) and not quote_ours:
+            raise
+        ending = f"; {advice}" if advice else ""
+        raise InputError(f"{what}{_place(error)}: {type(error).__name__}: {first_line(error)}{ending}") from error
+
+
+@contextmanager
+def blaming_plugins(what: str) -> Iterator[None]:
+    """As `blaming`, but only for an error that passed through a user's file."""
+    try:
+        yield
+    except (InputError, JobError, MemoryError):
+        raise
+    except Exception as error:
+        if not _place(error):
+            raise
+        raise InputError(f"{what}{_place(error)}: {type(error).__name__}: {first_line(error)}") from error
+
+
+def _place(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [each for each in frames if not each.filename.startswith((*INSTALLED, "<frozen", "pandas/"))]
+    return f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+
+
+def source_digest(files: Iterable[Path]) -> str:
+    """Changes with those Python files, and with any of the user's own that they import, at whatever depth."""
+    waiting, texts = [file.resolve() for file in files], {}
+    while waiting:
+        if (file := waiting.pop()) not in texts:
+            texts[file] = file.read_bytes().replace(b"\r\n", b"\n")
+            waiting += _imported_files(file, texts[file])
+    return hashlib.sha256(b"\0".join(sorted(texts.values()))).hexdigest()[:16]
+
+
+def files_of(kind: type) -> list[Path]:
+    """The user's files in which a class and its bases are written."""
+    names = (getattr(sys.modules.get(each.__module__), "__file__", None) for each in kind.__mro__)
+    return [Path(name) for name in names if name and not name.startswith(INSTALLED) and Path(name).is_file()]
+
+
+def _imported_files(file: Path, text: bytes) -> Iterator[Path]:
+    """They are read from the text, so that an import inside a function counts before it has run."""
+    with suppress(SyntaxError):  # whoever runs the file will be told
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                base, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+                for alias in node.names:
+                    parts = f"{base}.{alias.name}".strip(".").split(".")
+                    for root in [file.parents[level - 1]] if level else _roots(parts[0], file):
+                        stems = (root.joinpath(*parts[: n + 1]) for n in range(len(parts)))
+                        paths = (path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py"))
+                        yield from (path for path in paths if path.is_file() and not str(path).startswith(INSTALLED))
+
+
+def _roots(name: str, importer: Path) -> list[Path]:
+    """The folders in which a top-level module may lie."""
+    roots = [importer.parent]
+    with suppress(ImportError, ValueError):
+        if spec := find_spec(name):
+            roots += [Path(place).resolve().parent for place in spec.submodule_search_locations or [spec.origin or ""]]
+    return roots
