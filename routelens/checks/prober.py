@@ -97,7 +97,8 @@ class Prober:
         with preserved(self.own[name]), torch.enable_grad():
             torch.manual_seed(0)
             given = votes(2, *links.shape[-2:], self.pose_sizes[name], device=links.device, requires_grad=True)
-            return given, self.own[name].route(given, given.new_ones(given.shape[:-2]))
+            poses = votes(*given.shape[:-2], self.own[name].input_dim, device=links.device)
+            return given, self.own[name].route(given, given.new_ones(given.shape[:-2]), poses)
 
     def site(self, name: str) -> Site:
         """Where a layer makes its last links, or for our own layers, where its router is defined."""

@@ -5,11 +5,12 @@ Poses are [batch, *positions, types, dim] and activations [batch, *positions, ty
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import avg_pool2d, normalize, pad
 
 from routelens.errors import InputError
 from routelens.kernels import switch
@@ -19,27 +20,29 @@ from routelens.routing.dispatch import run
 from routelens.routing.fused import RULES, takes
 from routelens.routing.kernels.norm import can_fold, folded, has_hooks
 from routelens.routing.maths import length
-from routelens.routing.router import option_names
 from routelens.routing.votes import NormalisedVotes, Votes
+from routelens.routing.weights import LayerSizes, RouterWeights
 
 
 class CapsuleLayer(nn.Module):
     """A routed layer. Calling it returns a `RoutingResult`, which is what `capture` listens for."""
 
-    def __init__(self, outputs: int, routing: Routing | str | None) -> None:
+    def __init__(self, inputs: int, input_dim: int, outputs: int, dim: int, routing: Routing | str | None) -> None:
         super().__init__()
         self.routing = Routing(routing) if isinstance(routing, str) else routing or Routing()
-        initial = self.routing.router_class.learned(outputs)
-        # An option that the plan sets is held fixed, not learned.
-        self.learned = nn.ParameterDict({k: v for k, v in initial.items() if k not in self.routing.options})
+        self.input_dim = input_dim
+        sizes = LayerSizes(inputs, input_dim, outputs, dim)
+        self.learned = RouterWeights(self.routing.router, self.routing.options, sizes)
 
-    def route(self, votes: Tensor | Votes, activations: Tensor | None, **computed: Tensor) -> RoutingResult:
+    def route(
+        self, votes: Tensor | Votes, activations: Tensor | None, poses: Tensor | None = None, **computed: Tensor
+    ) -> RoutingResult:
+        """`poses` [..., inputs, input_dim] are what the votes were made from. `computed` are options of the router."""
         plan = self.routing
-        # A router put in after training takes only those of the layer's values that it knows.
-        known = option_names(plan.router_class)
-        own = {name: value for name, value in (*self.learned.items(), *computed.items()) if name in known}
-        router = plan.router_class(**{**own, **plan.options})
-        return run(plan, router, Votes(votes) if isinstance(votes, Tensor) else votes, activations)
+        votes = Votes(votes) if isinstance(votes, Tensor) else votes
+        if poses is not None:
+            votes.input_poses = poses.contiguous
+        return run(plan, self.learned.router(plan.router, plan.options, computed, votes), votes, activations)
 
     def extra_repr(self) -> str:
         return f"{self.routing.router}, iterations={self.routing.iterations}, links={self.routing.links}"
@@ -67,7 +70,7 @@ class DenseCapsules(CapsuleLayer):
         matrix_poses: bool = False,
         learned_start: bool = False,
     ) -> None:
-        super().__init__(outputs, routing)
+        super().__init__(inputs, input_dim, outputs, dim, routing)
         self.input_shape, self.matrix_poses = (inputs, input_dim), matrix_poses
         self.unit_weights = self.routing.router_class.unit_weights
         matrix = (round(dim**0.5),) * 2 if matrix_poses else (dim, input_dim)
@@ -80,7 +83,7 @@ class DenseCapsules(CapsuleLayer):
         computed = {}
         if self.start is not None:
             computed["initial"] = self.start(poses.flatten(1)).unflatten(1, votes.shape[-2:])
-        return self.route(votes, activations.flatten(1), **computed)
+        return self.route(votes, activations.flatten(1), poses.flatten(1, -2), **computed)
 
     def votes(self, poses: Tensor) -> Tensor:
         if poses.ndim < 3 or poses.shape[-2:] != self.input_shape:
@@ -111,9 +114,9 @@ class ConvCapsules(CapsuleLayer):
         selu: bool = False,
         symmetry: Plane = PLANE,
     ) -> None:
-        super().__init__(outputs, routing)
+        super().__init__(1, input_dim, outputs, dim, routing)
         self.dim, self.kernel, self.stride, self.padding = dim, kernel, stride, padding
-        self.input_dim, self.input_axes = input_dim, 5 + len(symmetry.axes)
+        self.input_axes = 5 + len(symmetry.axes)
         self.conv = symmetry.conv(input_dim, outputs * dim, kernel, stride, padding)
         self.norm = symmetry.batch_norm(outputs * dim)
         self.nonlinearity = nn.SELU() if selu else nn.Identity()
@@ -126,7 +129,9 @@ class ConvCapsules(CapsuleLayer):
         if self.routing.router in RULES:  # these never read activations
             return self.route(self._votes(poses), None)
         activations = length(poses) if activations is None else activations
-        return self.route(self._votes(poses), self.window_max(activations.movedim(-1, 1)).movedim(1, -1))
+        votes = self._votes(poses)
+        votes.input_poses = partial(_window_mean, poses, self.kernel, self.stride, self.padding)
+        return self.route(votes, self.window_max(activations.movedim(-1, 1)).movedim(1, -1))
 
     def votes(self, poses: Tensor) -> Tensor:
         return self._votes(poses).tensor
@@ -150,6 +155,13 @@ class ConvCapsules(CapsuleLayer):
         if not (stock and can_fold(self.norm, self.nonlinearity) and takes(self.routing) and switch.allows(poses)):
             return False
         return len(poses) > 0 and not any(has_hooks(module) for module in (self.conv, self.norm, self.nonlinearity))
+
+
+def _window_mean(poses: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
+    """Each type's mean pose over the window that its votes come from."""
+    grids = poses.flatten(0, -5).flatten(-2).movedim(-1, 1)
+    means = avg_pool2d(pad(grids, [padding] * 4), kernel, stride).movedim(1, -1)
+    return means.unflatten(-1, poses.shape[-2:]).unflatten(0, poses.shape[:-4])
 
 
 def capsule_layers(model: nn.Module) -> dict[str, CapsuleLayer]:

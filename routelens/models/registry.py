@@ -1,7 +1,7 @@
 """Architectures by name."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from inspect import signature
 from typing import Any
 
@@ -66,8 +66,7 @@ def build(name: str, task: Task, routing: Routing | None = None, **options: Any)
                 "give a smaller --size"
             )
     network = found.build(task, routing, **options)
-    plain_routing = {key: value for key, value in asdict(routing).items() if key != "edit"}
-    network.info = {"arch": name, "options": options, "routing": plain_routing}
+    network.info = {"arch": name, "options": options, "routing": routing.described()}
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -15,6 +15,7 @@ from routelens.routing.plan import LinkEdit, Routing
 from routelens.routing.result import RoutingResult
 from routelens.routing.router import Router
 from routelens.routing.votes import Votes
+from routelens.routing.weights import LayerSizes, require_no_training, untrained
 
 
 def route(
@@ -23,6 +24,7 @@ def route(
     iterations: int = 3,
     *,
     activations: Tensor | None = None,
+    poses: Tensor | None = None,
     links: str = "routed",
     link_scale: float | None = None,
     detach_links: bool = False,
@@ -31,7 +33,8 @@ def route(
 ) -> RoutingResult:
     """Route `votes` [..., inputs, outputs, dim] with `iterations` weighted sums.
 
-    `activations` [..., inputs] default to 1. `options` are the router's own; see `Routing` for the rest.
+    `activations` [..., inputs] default to 1. `poses` [..., inputs, input_dim] are for routers that read them.
+    `options` are the router's own; see `Routing` for the rest.
     """
     if not isinstance(votes, Tensor) or not votes.is_floating_point():
         found = votes.dtype if isinstance(votes, Tensor) else type(votes).__name__
@@ -45,7 +48,18 @@ def route(
     if activations is not None and _can_be_read(activations) and (activations < 0).any():
         raise InputError("activations must be at least 0: they are lengths or probabilities, not logits")
     plan = Routing(router, iterations, links, link_scale, detach_links, edit, options)
-    return run(plan, plan.router_class(**options), Votes(votes), activations)
+    require_no_training(plan.router, "route() has nowhere to keep them: use it in DenseCapsules or ConvCapsules")
+    return run_untrained(plan, votes, activations, poses)
+
+
+def run_untrained(plan: Routing, votes: Tensor, activations: Tensor | None, poses: Tensor | None) -> RoutingResult:
+    """Route outside a layer. A router that has weights of its own gets their initial values."""
+    if poses is not None and poses.shape[:-1] != votes.shape[:-2]:
+        raise InputError(f"poses must have shape {[*votes.shape[:-2], 'input_dim']}, not {list(poses.shape)}")
+    inputs, outputs, dim = votes.shape[-3:]
+    sizes = LayerSizes(inputs, dim if poses is None else poses.shape[-1], outputs, dim)
+    wrapped = Votes(votes, None if poses is None else poses.contiguous)
+    return run(plan, untrained(plan.router_class(**plan.options), wrapped, sizes), wrapped, activations)
 
 
 def _can_be_read(tensor: Tensor) -> bool:

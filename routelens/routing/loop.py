@@ -8,13 +8,17 @@ from routelens.routing.plan import Routing
 from routelens.routing.result import RoutingResult
 from routelens.routing.router import Children, Router
 from routelens.routing.votes import Votes
+from routelens.routing.weights import refuse_late_weights
 
 
 def iterate(plan: Routing, router: Router, votes: Votes, activations: Tensor | None) -> RoutingResult:
+    attributes = None if torch.compiler.is_compiling() else dict(vars(router))
     with torch.autocast(votes.given.device.type, enabled=False):
         if activations is None:
             activations = votes.given.new_ones(()).expand(votes.shape[:-2])
         children = router.prepare(Children(votes, activations.to(votes.dtype)))
+        if votes.input_poses is not None:
+            children.votes.input_poses = votes.input_poses  # `prepare` may have made new votes
         parents = router.start(children)
         baseline = plan.links != "routed"
         logits = None if baseline else router.first_logits(children, parents)
@@ -28,6 +32,8 @@ def iterate(plan: Routing, router: Router, votes: Votes, activations: Tensor | N
                 break
             with torch.set_grad_enabled(torch.is_grad_enabled() and not plan.detach_links):
                 logits = router.score(children, parents, logits)
+    if attributes is not None:
+        refuse_late_weights(router, attributes)
     # The iterations that were not needed repeat the last one.
     spare = plan.iterations - len(all_links)
     return RoutingResult(votes, all_links + all_links[-1:] * spare, all_parents + all_parents[-1:] * spare)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from routelens.errors import InputError, unknown
 from routelens.iterations import MAX_ITERATIONS
 from routelens.routing.router import BASELINES, Router, find_router, option_names
+from routelens.routing.weights import separate_draws
 
 LinkEdit = Callable[[Tensor, int], Tensor]
 
@@ -50,11 +52,22 @@ class Routing:
                 raise InputError(f"{name} must be true or false, not {value!r}")
             if isinstance(default, Real) and not isinstance(value, Real | Tensor):
                 raise InputError(f"{name} must be a number, not {value!r}")
-        self.router_class(**self.options)  # lets the router check their values
+        if not torch.compiler.is_compiling():
+            with separate_draws():
+                self.router_class(**self.options)  # lets the router check their values
 
     @property
     def router_class(self) -> type[Router]:
         return find_router(self.router)
+
+    def described(self) -> dict[str, Any]:
+        """The keywords that rebuild this plan, with every option's value, so that a new default cannot change it."""
+        with separate_draws():
+            learned = self.router_class.learned(1)
+            defaults = {each.name: _default(each) for each in fields(self.router_class) if each.init}
+        stated = {name: value for name, value in defaults.items() if name not in learned and _is_plain(value)}
+        plan = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "edit"}
+        return plan | {"options": stated | dict(self.options)}
 
     def changed(self, **changes: Any) -> Routing:
         """A copy with `changes`. A baseline given as the router keeps this router's votes and output rule."""
@@ -69,3 +82,16 @@ class Routing:
             changes = {"links": "routed", **changes}
         kept = self.options if changes.get("router", self.router) == self.router else {}
         return replace(self, **{**changes, "options": {**kept, **changes.get("options", {})}})
+
+
+def _default(option: Field[Any]) -> Any:
+    return option.default if option.default_factory is MISSING else option.default_factory()
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold it. A default that is a function is part of the router's code."""
+    if type(value) is dict:
+        return _is_plain(list(value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str, Tensor)

@@ -18,6 +18,13 @@ class Children(NamedTuple):
     votes: Votes  # [..., inputs, outputs, dim]
     activations: Tensor  # [..., inputs]
 
+    @property
+    def poses(self) -> Tensor:
+        """[..., inputs, input_dim]: what the votes were made from."""
+        if self.votes.input_poses is None:
+            raise InputError("this router reads the inputs' poses: give poses=, or use it in a capsule layer")
+        return self.votes.input_poses().to(self.votes.dtype)
+
 
 class Parents(NamedTuple):
     """The output capsules after one weighted sum."""
@@ -42,6 +49,14 @@ class Router:
     gradient_clip: ClassVar[float] = 0.0
     # Training lets no gradient flow through the links unless told otherwise.
     trains_detached: ClassVar[bool] = False
+    # What `build` makes is of use before training, so the router may run in `route` or in a model that lacks it.
+    works_untrained: ClassVar[bool] = False
+
+    def build(self, inputs: int, input_dim: int, outputs: int, dim: int) -> None:
+        """Set modules, parameters and tensors as attributes. They are trained and saved with the layer.
+
+        `inputs` counts the types of input. It is 1 in a convolutional layer, where all types share their weights.
+        """
 
     @staticmethod
     def learned(outputs: int) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """Votes u_ij, and the products of them in which routing spends its time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,8 +15,9 @@ class Votes:
     With `about` [..., outputs, dim], the products are of the squared errors (u_ij − about_j)² in place of u_ij.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, input_poses: Callable[[], Tensor] | None = None) -> None:
         self.given, self.shape = tensor, tensor.shape
+        self.input_poses = input_poses  # a function, because few routers need them and some layers must pool them
         # bfloat16 rounds a link of 0.999 to 1, so routing is done in at least float32.
         self.dtype = torch.promote_types(tensor.dtype, torch.float32)
         self._with_gradients = torch.is_grad_enabled()
@@ -65,7 +68,7 @@ class ScaledVotes(Votes):
     """The factors move to the small side of a product where they can, so that no scaled copy is made."""
 
     def __init__(self, unscaled: Votes, factors: Tensor) -> None:
-        super().__init__(unscaled.given)
+        super().__init__(unscaled.given, unscaled.input_poses)
         self.unscaled, self.factors = unscaled, factors
 
     def weighted_sum(self, weights: Tensor, about: Tensor | None = None) -> Tensor:
