@@ -28,7 +28,7 @@ def squash(vectors: Tensor) -> Tensor:
 
 def softmax(logits: Tensor) -> Tensor:
     """Over the last axis. torch's CPU code does not vectorise one shorter than 16, so that is moved to the front."""
-    slow = logits.is_cpu and logits.shape[-1] < 16 and logits.numel() >= 2**14 and not torch.compiler.is_compiling()
+    slow = logits.is_cpu and logits.shape[-1] < 16 and logits.numel() >= 2**12 and not torch.compiler.is_compiling()
     if slow and switch.allows(logits):
         return logits.movedim(-1, 0).softmax(0).movedim(0, -1).contiguous()
     return logits.softmax(-1)

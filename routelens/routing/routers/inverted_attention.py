@@ -16,13 +16,13 @@ class InvertedAttention(Router):
         self.gain = nn.Parameter(torch.ones(dim))
         self.shift = nn.Parameter(torch.zeros(dim))
         # Layer norm gives every output about the same length, so the authors read classes with one shared linear map.
-        self.readout = nn.Linear(dim, 1)
+        self.readout = nn.Parameter(torch.zeros(dim))
 
     def combine(self, children: Children, links: Tensor, previous: Parents | None) -> Parents:
         poses = children.votes.weighted_sum(links)
         if poses.shape[-1] > 1:
             poses = layer_norm(poses, poses.shape[-1:]) * self.gain + self.shift
-        return Parents(poses, self.readout(poses).squeeze(-1))
+        return Parents(poses, (poses * self.readout).sum(-1))
 
     def score(self, children: Children, parents: Parents, logits: Tensor) -> Tensor:
         return children.votes.agreement(parents.poses * parents.poses.shape[-1] ** -0.5)

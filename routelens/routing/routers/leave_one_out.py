@@ -1,47 +1,127 @@
-"""Leave-one-out routing: a vote is compared with the output that the other inputs make."""
+"""Leave-one-out routing: a link is the probability of a parent, judged by what the other inputs say of that parent.
+
+The iterations are belief propagation between inputs and outputs. docs/leave-one-out.md has the model and equations.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from routelens.routing.maths import TINY
+from routelens.errors import InputError
+from routelens.routing.likelihood import (
+    LARGEST_LOG_RATIO,
+    MOST_CANDIDATES,
+    Candidates,
+    MeanFit,
+    StandardVotes,
+    fit_candidates,
+    fit_means,
+    standardised,
+)
 from routelens.routing.router import Children, Parents, Router, register_router
+
+DAMPING = 0.3  # the share of its last logit that a link keeps
+EXTRA_MEMBERS = 8  # Added to every output's count of inputs, so that only large differences of size matter.
+NOISE_RANGE = (1e-4, 0.9)
+FLOOR = 1e-20  # of a probability whose logarithm is taken
+
+
+@dataclass
+class Beliefs:
+    """What the iterations of one call share. Each step updates it in place."""
+
+    given: StandardVotes
+    noise: Tensor  # v, [..., 1, 1]
+    means: MeanFit | None = None
+    candidates: Candidates | None = None
 
 
 @register_router("leave-one-out")
 class LeaveOneOut(Router):
-    noise_logit: Tensor | float = -2.5  # the share of the votes' variance that is noise, as a logit
-    orphan_logit: Tensor | float = 0.0  # the score of having no parent
-    evidence_gain: Tensor | float = 0.3
-    evidence_bias: Tensor | float = -2.0
+    noise_shift: Tensor | float | None = None  # logit(v) − ln(dim / 12). If None, each example's v is estimated.
+    join_logit: Tensor | float = 2.0  # the log odds of joining an output that is present, against having no parent
+    presence_logit: Tensor | float = -1.25  # the log odds that an output is present, before any vote is seen
+    gain: Tensor | float = 1.0  # of the activation's logit
+    bias: Tensor | float = 0.0
 
     bounded_length = False
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (
+                value is None or isinstance(value, Tensor) or (isinstance(value, int | float) and abs(value) <= 20)
+            ):
+                raise InputError(f"{name} must be a number from -20 to 20, not {value!r}")
+
     @staticmethod
     def learned(outputs: int) -> dict[str, Tensor]:
-        values = {"noise_logit": -1.0, "orphan_logit": 0.0, "evidence_gain": 0.3}
-        return {k: torch.tensor(v) for k, v in values.items()} | {"evidence_bias": torch.full((outputs,), -2.0)}
+        initial = {"noise_shift": 0.0, "join_logit": 0.0, "presence_logit": 0.0, "gain": 1.0, "bias": 0.0}
+        return {name: torch.tensor(value) for name, value in initial.items()}
+
+    def start(self, children: Children) -> Parents:
+        given = standardised(children)
+        # Votes of more dimensions can be told apart under more noise, so more is expected of them.
+        logit = torch.full_like(given.scale, math.log(given.votes.shape[-1] / 12))
+        noise = (logit if self.noise_shift is None else logit + self.noise_shift).sigmoid()
+        beliefs: Any = Beliefs(given, noise.clamp(*NOISE_RANGE))
+        return Parents(torch.zeros_like(given.votes[..., 0, :]), memory=beliefs)
 
     def links(self, logits: Tensor) -> Tensor:
-        return torch.nn.functional.pad(logits, (0, 1)).softmax(-1)[..., :-1]
+        """Having no parent has the logit 0, and takes what a row lacks of 1."""
+        return pad(logits.mT, (0, 0, 0, 1)).softmax(-2)[..., :-1, :].mT
 
     def combine(self, children: Children, links: Tensor, previous: Parents | None) -> Parents:
-        votes, dim = children.votes, children.votes.shape[-1]
-        squares = votes.lengths().square()
-        spread = squares.mean((-2, -1), keepdim=True) / dim + TINY
-        noise = torch.as_tensor(self.noise_logit).sigmoid()
-        sums, counts = votes.weighted_sum(links), links.sum(-2, keepdim=True)
-        others = (counts - links).clamp_min(0)
-        shrink = 1 / (noise / (1 - noise) + others)
-        own = 1 + shrink * links
-        errors = own**2 * squares - 2 * own * shrink * votes.agreement(sums)
-        errors = errors + shrink**2 * sums.square().sum(-1).unsqueeze(-2)
-        variance = noise * (1 + shrink)
-        log_ratio = (squares - errors / variance) / (2 * spread) - dim / 2 * variance.log()
-        evidence = (links * log_ratio).sum(-2)
-        poses = sums / (noise / (1 - noise) + counts.mT)
-        logits = log_ratio + (others + 0.5).log() - self.orphan_logit
-        return Parents(poses, self.evidence_gain * evidence + self.evidence_bias, logits)
+        """An output's evidence is the sum of its inputs' log likelihood ratios, each weighted by its link."""
+        assert previous is not None
+        beliefs: Any = previous.memory
+        beliefs.means = means = fit_means(beliefs.given, links, beliefs.noise)
+        evidence = (means.shares * means.log_ratios).sum(-1)
+        # The evidence of a thousand inputs would saturate any loss, so large values are compressed.
+        return Parents(means.poses * beliefs.given.scale, self.gain * 4 * (evidence / 4).asinh() + self.bias, beliefs)
 
     def score(self, children: Children, parents: Parents, logits: Tensor) -> Tensor:
-        assert parents.memory is not None
-        return parents.memory
+        beliefs: Any = parents.memory
+        given, means, first = beliefs.given, beliefs.means, beliefs.candidates is None
+        outputs, inputs, dim = given.votes.shape[-3:]
+        estimating = self.noise_shift is None
+        if first or estimating or inputs > MOST_CANDIDATES:
+            # The first links are all equal, so agreement ranks the votes until the links can.
+            rank = means.agreement * given.weights if first else means.shares
+            beliefs.candidates = fit_candidates(given, means, rank, beliefs.noise, estimating)
+        owners, is_other, ratios, errors = beliefs.candidates
+
+        # From input to output: the odds that the input would join, given its other outputs.
+        total = given.weights.sum(-1, keepdim=True)
+        log_join = self.join_logit + ((means.others + EXTRA_MEMBERS) / (total / outputs + EXTRA_MEMBERS)).log()
+        rivals = (1 - torch.eye(outputs, dtype=logits.dtype, device=logits.device)) @ logits.mT.exp()
+        log_free = log_join - rivals.log1p() + given.weights.log()
+
+        # For each output: which candidate is its pose, or else whether it is absent.
+        free = log_free.exp().unsqueeze(-2)
+        odds = 1 + ratios * free
+        log_owners = log_free.gather(-1, owners)
+        # The mean was fitted to the votes that judge it, and pays 1 for each of its dimensions.
+        log_prior = self.presence_logit - total.log() + pad(log_owners, (0, int(inputs > MOST_CANDIDATES)), value=-dim)
+        log_posterior = pad(log_prior + odds.log().sum(-1), (0, 1)).log_softmax(-1)
+
+        # From output to input. Dividing by the input's own odds leaves its vote out of the posterior.
+        left_out = log_posterior[..., :-1, None].exp() * is_other / odds
+        joining = left_out * ratios
+        owning = (log_posterior[..., : owners.shape[-1]] - log_owners).clamp_max(LARGEST_LOG_RATIO).exp()
+        inside = joining.sum(-2).scatter_add(-1, owners, owning)
+        outside = left_out.sum(-2) + log_posterior[..., -1:].exp()
+        found = (log_join + (inside + FLOOR).log() - (outside + FLOOR).log()).clamp_max(LARGEST_LOG_RATIO).mT
+
+        if errors is not None:
+            beliefs.noise = _estimated_noise(beliefs.noise, joining * free, errors)
+        return found if first else torch.lerp(found, logits, DAMPING)
+
+
+def _estimated_noise(last: Tensor, pairs: Tensor, errors: Tensor) -> Tensor:
+    """The mean error over the pairs of votes that share a parent. The last estimate counts as one more pair."""
+    error, count = (each.sum((-3, -2, -1))[..., None, None] for each in (pairs * errors, pairs))
+    return ((last + error) / (1 + count)).clamp(*NOISE_RANGE)
