@@ -14,7 +14,8 @@ from routelens.routing import Routing
 
 FACE_DEFAULTS: dict[str, Any] = {"size": 128, "mean": [0.5], "std": [0.5], "flip": True}
 # With about one input for each output, EM's Gaussians shrink onto single votes at P2's ε, and nothing is learned.
-FEW_INPUTS = {"em": {"variance_eps": 1.0}}
+# The same holds for the prior of variational Bayes routing.
+FEW_INPUTS = {"em": {"variance_eps": 1.0}, "variational-bayes": {"prior_scatter": 64.0}}
 
 
 @architecture("caps1", smallest_size=8, router_options=FEW_INPUTS, size=32)

@@ -26,7 +26,7 @@ from routelens.routing.router import Children, Parents, Router, register_router
 
 DAMPING = 0.3  # the share of its last logit that a link keeps
 EXTRA_MEMBERS = 8  # Added to every output's count of inputs, so that only large differences of size matter.
-NOISE_RANGE = (1e-4, 0.9)
+NOISE_RANGE = (1e-4, 0.99)
 FLOOR = 1e-20  # of a probability whose logarithm is taken
 
 
@@ -42,7 +42,7 @@ class Beliefs:
 
 @register_router("leave-one-out")
 class LeaveOneOut(Router):
-    noise_shift: Tensor | float | None = None  # logit(v) − ln(dim / 12). If None, each example's v is estimated.
+    noise_shift: Tensor | float | None = None  # logit(v) − ln(dim² / 48). If None, each example's v is estimated.
     join_logit: Tensor | float = 2.0  # the log odds of joining an output that is present, against having no parent
     presence_logit: Tensor | float = -1.25  # the log odds that an output is present, before any vote is seen
     gain: Tensor | float = 1.0  # of the activation's logit
@@ -65,7 +65,7 @@ class LeaveOneOut(Router):
     def start(self, children: Children) -> Parents:
         given = standardised(children)
         # Votes of more dimensions can be told apart under more noise, so more is expected of them.
-        logit = torch.full_like(given.scale, math.log(given.votes.shape[-1] / 12))
+        logit = torch.full_like(given.scale, math.log(given.votes.shape[-1] ** 2 / 48))
         noise = (logit if self.noise_shift is None else logit + self.noise_shift).sigmoid()
         beliefs: Any = Beliefs(given, noise.clamp(*NOISE_RANGE))
         return Parents(torch.zeros_like(given.votes[..., 0, :]), memory=beliefs)
