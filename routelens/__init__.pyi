@@ -52,6 +52,9 @@ from .routing import (
     route as route,
 )
 from .routing.maths import squash as squash
+from .routing.planted import PlantedTask as PlantedTask
+from .routing.score_figure import plot_router_scores as plot_router_scores
+from .routing.scoring import score_routers as score_routers
 from .training.train import train as train
 
 __version__: str

@@ -152,3 +152,19 @@ def refuse_late_weights(router: Router, before: Mapping[str, Any]) -> None:
                 f"{type(router).__name__} makes {name!r} while it routes, so it would not be trained or saved; "
                 "make it in build()"
             )
+
+
+def refuse_outside_weights(loss: Tensor, model: nn.Module) -> None:
+    """A weight that the loss depends on but the model lacks, such as a router's global one, would never be trained."""
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    used = {node.variable for node in seen if isinstance(getattr(node, "variable", None), nn.Parameter)}
+    if used - set(model.parameters()):
+        raise InputError(
+            "the router uses a weight that is not its own, which would not be trained or saved; make it in build()"
+        )

@@ -10,6 +10,7 @@ from routelens.data.batches import TrainingBatches
 from routelens.data.transforms import Augmentation
 from routelens.models import Network
 from routelens.routing import RoutingResult
+from routelens.routing.weights import refuse_outside_weights
 from routelens.training.losses import total_loss
 from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
@@ -41,6 +42,8 @@ class Stepper:
         """Set the gradients of `step`'s batch. Returns its loss, its accuracy and the gradient's norm."""
         self.optimizer.zero_grad()
         loss, accuracy = self.forward(*self._inputs(step, self.processes.share(self.settings.batch_size)))
+        if step == 0:
+            refuse_outside_weights(loss, self.model)
         loss.backward()
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         statistics = torch.stack([loss.detach(), accuracy])

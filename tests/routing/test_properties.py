@@ -4,10 +4,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from routelens import route
-from routelens.routing import ROUTERS
+from routelens.routing import ROUTERS, Routing
+from routelens.routing.dispatch import run_untrained
 
 every_router = pytest.mark.parametrize("router", [*ROUTERS, "uniform"])
+
+
+def route(votes, router, iterations=3, activations=None):
+    """Unlike `routelens.route`, it takes routers whose weights need training."""
+    return run_untrained(Routing(router, iterations), votes, activations, votes.flatten(-2))
 
 
 def example(batch=3, inputs=5, outputs=4, dim=3):

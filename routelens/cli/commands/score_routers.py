@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from routelens.cli import options
+from routelens.cli.output import Output
+
+
+@click.command("score-routers")
+@click.argument("names", nargs=-1)
+@click.option("--task", "tasks", multiple=True, show_default="all", help="A kind of planted votes. May be repeated.")
+@click.option(
+    "--router-option",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=options.name_value_pairs,
+    help="An option of the routers that are named. May be repeated.",
+)
+@options.together(options.iters_option("1,2,3,5,10,20,50"), options.plugin_option, options.seed_option)
+@options.output_options
+def command(
+    names: tuple[str, ...],
+    tasks: tuple[str, ...],
+    router_option: dict[str, Any],
+    iters: list[int],
+    seed: int,
+    out: Path,
+    as_json: bool,
+) -> None:
+    """Score routers on planted votes, whose true parents are known. Nothing is trained.
+
+    With no NAMES it scores every router, a plugin's included.
+    """
+    from routelens.routing import Routing
+    from routelens.routing.score_figure import overview, plot_router_scores
+    from routelens.routing.scoring import score_routers
+
+    if router_option and not names:
+        raise click.UsageError("--router-option needs the name of the router that it is for")
+    plans = [Routing(name, options=router_option) for name in names]
+    output = Output.claimed(out, as_json)
+    table = score_routers(plans or None, tasks=tasks or None, iters=iters, seed=seed)
+    output.table("router_scores", table)
+    output.figure("router_scores", plot_router_scores(table))
+    output.show(table if as_json else overview(table), f"Means over {table.task.nunique()} kinds of planted votes")
+    output.done()
