@@ -89,7 +89,8 @@ def names(checkpoint, tmp_path, monkeypatch):
             "r": torch.rand(2, 3, 4, 5, 6),
         },
     }
-    ROUTERS.pop("cosine", None)
+    for name in ("cosine", "gated"):
+        ROUTERS.pop(name, None)
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +124,7 @@ def run(arguments):
         "train": [*SHORT_RUN, *(["--size", 16, "--validation", 0] if "photos" in rest else [])],
         "reproduce": ["--scale", "smoke", "--device", "cpu"],
         "swap-faces": [],
+        "score-routers": [],
     }
     assert run_cli(*arguments, *shortened.get(command, [] if "results/trace.npz" in rest else ["--limit", 8])) == 0
 

@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from routelens.plots.style import PAGE_WIDTH, AnyFigure, add_caption, canvas, figure_style, literal
+from routelens.routing.scoring import REFERENCE
 
 SHOWN_COUNT = 10
 
@@ -19,6 +20,13 @@ def overview(table: pd.DataFrame) -> pd.DataFrame:
     """Each router's means over the tasks, lowest Brier score first."""
     means = shown_rows(table).groupby(["router", "iterations"], sort=False)[["parent_accuracy", "confidence", "brier"]]
     return means.mean().sort_values("brier", kind="stable").reset_index()
+
+
+def best_routers(table: pd.DataFrame) -> dict[str, list[str]]:
+    """The tasks on which each router has the lowest Brier score. A mean over the tasks would hide this."""
+    rows = shown_rows(table[table.router != REFERENCE])
+    best = rows.loc[rows.groupby("task", sort=False).brier.idxmin()]
+    return {str(router): list(tasks) for router, tasks in best.groupby("router", sort=False).task}
 
 
 @figure_style()

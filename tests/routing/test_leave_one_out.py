@@ -36,7 +36,8 @@ def test_with_one_output_the_first_update_is_the_exact_posterior():
     votes = standard_votes(inputs, 1, dim)
     u = votes[:, 0]
     pair = MultivariateNormal(torch.zeros(2).double(), torch.tensor([[1, 1 - v], [1 - v, 1]]).double())
-    ratio = [[(pair.log_prob(torch.stack([a, b], -1)).sum() - Normal(0, 1).log_prob(torch.cat([a, b])).sum()).exp() for a in u] for b in u]  # fmt: skip
+    pairs = torch.stack(torch.broadcast_tensors(u[:, None], u), -1)
+    ratio = (pair.log_prob(pairs) - Normal(0, 1).log_prob(pairs).sum(-1)).sum(-1).exp()
     odds = math.exp(join) * ((inputs - 1) / 2 + 8) / (inputs + 8)  # the first links are all 1/2
     total, inside = 1.0, torch.zeros(inputs).double()
     for members in product([0, 1], repeat=inputs):

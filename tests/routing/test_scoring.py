@@ -74,7 +74,9 @@ def test_the_command_scores_every_router_and_a_plugin(tmp_path, capsys):
         ROUTERS.pop("gated", None)
     table = pd.read_csv(tmp_path / "router_scores.csv")
     assert set(table.router) == expected and set(table[table.untrained].router) == {"gated", "self-routing"}
-    assert "gated (untrained)" in capsys.readouterr().out and (tmp_path / "router_scores.png").exists()
+    printed = capsys.readouterr().out
+    assert "gated (untrained)" in printed and "leave-one-out has the lowest Brier score on: clutter" in printed
+    assert (tmp_path / "router_scores.png").exists()
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def command(
     With no NAMES it scores every router, a plugin's included.
     """
     from routelens.routing import Routing
-    from routelens.routing.score_figure import overview, plot_router_scores
+    from routelens.routing.score_figure import best_routers, overview, plot_router_scores
     from routelens.routing.scoring import score_routers
 
     if router_option and not names:
@@ -44,4 +44,7 @@ def command(
     output.table("router_scores", table)
     output.figure("router_scores", plot_router_scores(table))
     output.show(table if as_json else overview(table), f"Means over {table.task.nunique()} kinds of planted votes")
+    if len(plans) != 1:
+        for router, won in best_routers(table).items():
+            output.say(f"{router} has the lowest Brier score on: {', '.join(won)}")
     output.done()
