@@ -68,6 +68,9 @@ from .routing import (
     route as route,
 )
 from .routing.maths import squash as squash
+from .routing.planted import PlantedTask as PlantedTask
+from .routing.score_figure import plot_router_scores as plot_router_scores
+from .routing.scoring import score_routers as score_routers
 from .studies.figure import plot_study as plot_study
 from .studies.reproduce import reproduce as reproduce
 from .studies.results import load_results as load_results

@@ -3,7 +3,7 @@
 import io
 import pickle
 import zipfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -46,14 +46,10 @@ def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
 
 def _routing_now(model: Network) -> dict[str, Any]:
     """How the layers route at this moment, which inside `rerouted` is not how they were built."""
-    plans = {name: _plain(layer.routing) for name, layer in capsule_layers(model).items()}
-    built = _plain(Routing(**model.info["routing"]))
+    plans = {name: layer.routing.described() for name, layer in capsule_layers(model).items()}
+    built = Routing(**model.info["routing"]).described()
     changed = {name: plan for name, plan in plans.items() if plan != built}
     return {"rerouted": changed} if changed or "rerouted" in model.info else {}
-
-
-def _plain(routing: Routing) -> dict[str, Any]:
-    return asdict(replace(routing, edit=None))
 
 
 def read_tensors(path: Path) -> Any:
