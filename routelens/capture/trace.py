@@ -18,6 +18,8 @@ class LayerTrace:
     links: list[Tensor]  # for each iteration, [batch, *positions, inputs, outputs]
     activations: Tensor | None = None  # [batch, *positions, outputs], after routing
     vote_sums: Tensor | None = None  # [batch, *positions, outputs, dim]: Σ_i u_ij, if it was asked for
+    probabilities: Tensor | None = None  # [batch, tokens, experts]: a gate's scores before it chose its experts
+    kind: str = "capsules"  # or "experts", or "slots"
 
     @classmethod
     @torch.no_grad()
