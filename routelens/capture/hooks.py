@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from routelens.capture.discover.advice import nothing_found, problems
+from routelens.capture.discover.reading import continued, read_layers
 from routelens.capture.discover.recorder import OpRecorder
 from routelens.capture.discover.search import LayerSearch
-from routelens.capture.discover.watch import Edit, ForwardWatcher, cache_of, nothing_found, watching
+from routelens.capture.discover.watch import Edit, ForwardWatcher, Reader, cache_of, watching
 from routelens.capture.recording import Recording
 from routelens.capture.trace import LayerTrace, Trace
 from routelens.capture.wrappers import require_module, uncompiled
@@ -51,7 +53,9 @@ def is_foreign(model: nn.Module) -> bool:
 
 
 @contextmanager
-def capture(model: nn.Module, *, vote_sums: bool = False, required: bool = True) -> Iterator[Trace]:
+def capture(
+    model: nn.Module, *, vote_sums: bool = False, required: bool = True, last_steps: int | None = None
+) -> Iterator[Trace]:
     """Record every routed layer's links at every iteration. The trace holds the latest forward pass.
 
     A pass in which no routing is found raises InputError, unless `required` is false.
@@ -61,26 +65,27 @@ def capture(model: nn.Module, *, vote_sums: bool = False, required: bool = True)
 
     def record(name: str, layer: nn.Module, inputs: object, result: RoutingResult) -> None:
         trace[name] = LayerTrace.of(result, vote_sums)
-        if watch is not None and watch.tape is not None:
-            order[name] = len(watch.tape.nodes)
+        if watch is not None and watch.recorder is not None:
+            order[name] = len(watch.recorder.nodes)
 
-    def read(survey: LayerSearch, tape: OpRecorder) -> None:
+    def read(search: LayerSearch, recorder: OpRecorder) -> None:
+        assert watch is not None
         layers = {name: trace[name] for name in order}
-        for layer in survey.layers:
-            layers[layer.name], order[layer.name] = layer.read(tape.values, vote_sums), layer.steps[0].node
+        for name, start, layer in read_layers(search, recorder, vote_sums):
+            layers[name], order[name] = continued(trace.get(name), layer) if watch.continues else layer, start
         trace.clear()
         trace.update({name: layers[name] for name in sorted(order, key=order.__getitem__)})
         order.clear()
         if required and not trace:
-            raise nothing_found(model, survey)
-        for problem in survey.problems if required else ():
+            raise nothing_found(model, search)
+        for problem in problems(search) if required else ():
             cache_of(model).warn_once(f"a layer was not captured: {problem}")
 
     with ExitStack() as stack:
         watch = _watch(model, stack)
         if watch is not None:
-            watch.readers[read] = vote_sums
-            stack.callback(watch.readers.pop, read)
+            watch.readers.append(reader := Reader(read, votes=vote_sums, last_steps=last_steps))
+            stack.callback(watch.readers.remove, reader)
         elif required and not own_layers(model):
             raise InputError(f"{type(unwrapped(model)).__name__} has no routed layer to capture")
         for name, layer in own_layers(model).items():

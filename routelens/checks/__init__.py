@@ -10,6 +10,7 @@ from routelens.analyses.batching import labelled
 from routelens.checks.activity import dead_capsules, ignored_activations, no_routing
 from routelens.checks.axes import softmax_axis, squash_axis
 from routelens.checks.finding import Finding, Findings
+from routelens.checks.gates import cannot_learn, collapsed
 from routelens.checks.isolation import batch_leak, carried_state
 from routelens.checks.notes import describe, notes
 from routelens.checks.numerics import not_finite
@@ -27,6 +28,8 @@ CHECKS = (
     ignored_activations,
     no_routing,
     dead_capsules,
+    cannot_learn,
+    collapsed,
 )
 
 
@@ -47,5 +50,5 @@ def check(model: nn.Module, images: Tensor | Iterable[Any], *more_inputs: Tensor
         prober = Prober(model, tuple(each.to(first.device) for each in inputs))
         findings += [finding for each in CHECKS for finding in each(prober)]
     findings.layers = [describe(prober.plain, name) for name in prober.plain.trace]
-    findings.notes = list(notes(prober.plain))
+    findings.notes = list(notes(prober, findings))
     return findings

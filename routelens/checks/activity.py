@@ -7,6 +7,7 @@ from torch import Tensor
 
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.trial import trying_out
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
 from routelens.checks.prober import ProbedPass, Prober, changeable
@@ -19,14 +20,16 @@ VANISHED = 1e-6
 
 
 def no_routing(prober: Prober) -> Iterator[Finding]:
-    idle = [name for name, layer in prober.plain.trace.items() if _uniform(layer.links)]
-    idle = [name for name in idle if name not in prober.own or _uniform(prober.route(name, torch.randn)[1].links)]
+    idle = [
+        name for name, layer in prober.plain.trace.items() if is_uniform(layer.links) and name not in prober.plain.gates
+    ]
+    idle = [name for name in idle if name not in prober.own or is_uniform(prober.route(name, torch.randn)[1].links)]
     for size in (1.0, 1e3):
         if set(idle) - set(prober.own):
             with preserved(prober.model):
                 _wake_zero_weights(prober)
                 trace = prober.go_on(prober.noise, prober.louder(size)).trace
-            idle = [name for name in idle if name in prober.own or _uniform(trace[name].links)]
+            idle = [name for name in idle if name in prober.own or is_uniform(trace[name].links)]
     for name in idle:
         layer = prober.plain.trace[name]
         value = f"{layer.links[-1].mean():.4g}"
@@ -42,16 +45,16 @@ def no_routing(prober: Prober) -> Iterator[Finding]:
         yield Finding("no-routing", name, prober.site(name), fault, evidence, fix)
 
 
-def _uniform(steps: list[Tensor]) -> bool:
+def is_uniform(steps: list[Tensor]) -> bool:
     return all(x.shape[-1] > 1 and bool((x.amax(-1) - x.amin(-1) <= UNIFORM * x.amax(-1)).all()) for x in steps)
 
 
 def _wake_zero_weights(prober: Prober) -> None:
     """Weights that start at zero will not stay there."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator("cpu").manual_seed(0)
     for weight in prober.model.parameters():
         if weight.is_floating_point() and weight.min() == weight.max():
-            weight.data.add_(0.1 * torch.randn(weight.shape, generator=generator).to(weight))
+            weight.data.add_(0.1 * torch.randn(weight.shape, generator=generator, device="cpu").to(weight))
 
 
 def ignored_activations(prober: Prober) -> Iterator[Finding]:
@@ -74,22 +77,22 @@ def _is_mask(values: Tensor) -> bool:
 
 def _cancelled(prober: Prober, layer: Layer) -> Iterator[Finding]:
     number, factors = next((number, step) for number, step in enumerate(_weights_of(prober.plain, layer)) if step)
-    if not (nodes := changeable(layer, factors)):
+    if not (nodes := changeable(prober.plain, factors)):
         return
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator("cpu").manual_seed(0)
 
     def weakened(values: Tensor) -> Tensor:
-        return values * (1 - 0.5 * torch.rand(values.shape, generator=generator)).to(values)
+        return values * (1 - 0.5 * torch.rand(values.shape, generator=generator, device="cpu")).to(values)
 
     runs = [prober.run(prober.noise, changes) for changes in (None, dict.fromkeys(nodes, weakened))]
     before, after = (run.values[total.node] for run in runs if (total := run.layers[layer.name].steps[number].total))
     if (change := (after - before).abs().max() / before.abs().max()) < CANCELLED:
-        flow = layer.flow
-        uses = (each for each in flow.users[factors[0]] if flow.depends(each, layer.steps[number].node))
+        graph = layer.graph
+        uses = (each for each in graph.users[factors[0]] if graph.depends(each, layer.steps[number].node))
         yield Finding(
             "ignored-activations",
             layer.name,
-            flow.nodes[next(uses)].site,
+            graph.nodes[next(uses)].site,
             "The input activations multiply the links, and then cancel.",
             f"Lowering each by up to a half moves the weighted sums by {change:.1g} of their size.",
             "After multiplying by the activations, do not normalise over the outputs again.",
@@ -97,10 +100,14 @@ def _cancelled(prober: Prober, layer: Layer) -> Iterator[Finding]:
 
 
 def _unused(run: ProbedPass, layer: Layer) -> Iterator[Finding]:
-    flow, first, count = layer.flow, layer.steps[0], layer.steps[-1].layout.shape[:-1]
-    for index, node in enumerate(flow.nodes[: first.node]):
-        if node.name in ("input", "sigmoid") and flow.is_data(index) and flow.size(index) == torch.Size(count).numel():
-            later = (flow.nodes[each] for each in range(index + 1, len(flow.nodes)) if flow.depends(each, index))
+    graph, first, count = layer.graph, layer.weighted[0], layer.steps[-1].layout.shape[:-1]
+    for index, node in enumerate(graph.nodes[: first.node]):
+        if (
+            node.name in ("input", "sigmoid")
+            and graph.is_data(index)
+            and graph.size(index) == torch.Size(count).numel()
+        ):
+            later = (graph.nodes[each] for each in range(index + 1, len(graph.nodes)) if graph.depends(each, index))
             values = run.values[index]
             if (
                 all(each.name in ops.MOVES for each in later)
@@ -110,7 +117,7 @@ def _unused(run: ProbedPass, layer: Layer) -> Iterator[Finding]:
                 yield Finding(
                     "ignored-activations",
                     layer.name,
-                    flow.nodes[first.total.product if first.total else first.node].site,
+                    graph.nodes[first.total.product if first.total else first.node].site,
                     "The input activations are never used.",
                     f"A tensor {list(node.shape)} has a value from 0 to 1 for each input, and nothing reads it.",
                     "Multiply the links by the input activations before the weighted sum.",
@@ -123,7 +130,7 @@ def dead_capsules(prober: Prober) -> Iterator[Finding]:
     peaks = _peaks(prober, prober.plain)
     if not any((each < VANISHED).any() for each in peaks.values()):
         return
-    with preserved(prober.model):  # the given images may be blank, and a batch norm may have no statistics yet
+    with trying_out(prober.model):  # the given images may be blank, and a batch norm may have no statistics yet
         untrained = [module for module in prober.model.modules() if getattr(module, "num_batches_tracked", None) == 0]
         on_noise = _peaks(prober, prober.go_on(prober.noise, training=untrained))
     vanished = {name: int((torch.maximum(peaks[name], on_noise[name]) < VANISHED).sum()) for name in peaks}
@@ -142,7 +149,18 @@ def dead_capsules(prober: Prober) -> Iterator[Finding]:
         else:
             continue
         fix = "Start the vote weights larger, or normalise the votes: each squash squares a short length."
-        yield Finding("dead-capsules", name, prober.site(name), fault, evidence, fix)
+        yield Finding("dead-capsules", name, _votes_line(prober, name), fault, evidence, fix)
+
+
+def _votes_line(prober: Prober, name: str) -> ops.Site:
+    """Where a layer's weights make its votes."""
+    if (layer := prober.plain.layers.get(name)) and (total := layer.steps[-1].total):
+        graph, index = layer.graph, total.votes
+        while operands := graph.nodes[index].operands:
+            if any(map(graph.is_learned, operands)):
+                return graph.nodes[index].site
+            index = max(operands, key=graph.size)
+    return prober.site(name)
 
 
 def _peaks(prober: Prober, run: ProbedPass) -> dict[str, Tensor]:

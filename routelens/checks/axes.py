@@ -7,38 +7,73 @@ from torch import Tensor
 
 from routelens.analyses.passes import normalised_over, sums_to_one
 from routelens.capture.discover import operations as ops
-from routelens.capture.discover.graph import Span, span_of
+from routelens.capture.discover.graph import Span, place, span_of
 from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.shares import divisor_of, path_to
 from routelens.capture.discover.squashes import Squash
-from routelens.capture.discover.sums import locate
+from routelens.capture.discover.steps import Step
 from routelens.checks.finding import Finding
+from routelens.checks.patches import Patch, with_axis
 from routelens.checks.prober import ProbedPass, Prober
 
-SOFTMAX_FIX = (
-    "ProbedPass the softmax over the axis of the output capsules. The sums will change in size, so rescale the weights."
-)
+SOFTMAX_FIX = "Normalise over {}. The sums will change in size, so rescale the weights."
+OUTPUTS = "the axis of the outputs"
 MARK_FIX = "If the mark has the two axes the wrong way round, name them with its inputs= and outputs=. Otherwise:"
-SQUASH_FIX = "Take the norm over the axis that holds each capsule's pose."
+SQUASH_FIX = "Take the norm over {}."
+POSES = "the axis that holds each capsule's pose"
 
 
 def softmax_axis(prober: Prober) -> Iterator[Finding]:
     for name, recorded in prober.plain.trace.items():
         layer, links = prober.plain.layers.get(name), recorded.links[-1]
-        if layer is None or layer.kind == "mark":  # no softmax was seen, so only the sums can tell
-            if normalised_over(links, -2):
-                fault = "The links are normalised over the inputs, not the outputs."
-                fix = SOFTMAX_FIX if layer is None else f"{MARK_FIX} {SOFTMAX_FIX}"
-                yield Finding("softmax-axis", name, prober.site(name), fault, _sums(links), fix)
-            continue
-        for step in layer.steps:
-            node = layer.flow.nodes[step.node]
-            if node.name in ops.SOFTMAXES and step.roles and step.roles.normalised != ["outputs"]:
-                over = " and ".join(f"the {role}" for role in step.roles.normalised) or "a single value"
-                implied = " (no dim was given)" * (node.argument(1) is None)
-                axis = f"axis {ops.softmax_axis(node)} of {list(node.shape)}{implied}"
-                fault = f"The softmax runs over {over}, {axis}, not the outputs alone."
-                yield Finding("softmax-axis", name, node.site, fault, _sums(links), SOFTMAX_FIX)
-                break
+        if layer and not layer.marked:
+            wrong = next((step for step in layer.steps if step.normaliser and not step.is_sound), None)
+            yield from [_wrong_axis(layer, wrong, links)] if wrong else ()
+        elif recorded.kind == "capsules" and normalised_over(links, -2) and not (layer and _fills_slots(layer)):
+            # No softmax was seen, so only the sums can tell.
+            fault = "The links are normalised over the inputs, not the outputs."
+            fix = f"{MARK_FIX} " * bool(layer) + SOFTMAX_FIX.format(OUTPUTS)
+            yield Finding("softmax-axis", name, prober.site(name), fault, _sums(links), fix)
+
+
+def _fills_slots(layer: Layer) -> bool:
+    """Soft MoE fills each slot with a mean of the tokens, and has a second softmax of the same scores."""
+    graph = layer.graph
+    origins = (path_to(graph.nodes, index)[0] for index, node in enumerate(graph.nodes) if node.name in ops.SOFTMAXES)
+    return len(layer.steps) == 1 and list(origins).count(path_to(graph.nodes, layer.start)[0]) > 1
+
+
+def _wrong_axis(layer: Layer, step: Step, links: Tensor) -> Finding:
+    assert step.roles is not None and step.normaliser is not None
+    graph, node = layer.graph, layer.graph.nodes[step.normaliser]
+    over = " and ".join(f"the {role}" for role in step.roles.normalised) or "a single value"
+    if node.name in ops.SOFTMAXES:
+        implied = " (no dim was given)" * (node.argument(1) is None and node.name != "gumbel_softmax")
+        axis = f"axis {ops.axis_of(node, len(node.shape))} of {list(node.shape)}{implied}"
+        fault, call = f"The softmax runs over {over}, {axis}, not the outputs alone.", node
+    else:
+        fault, call = (
+            f"The links are normalised over {over}, not the outputs alone.",
+            divisor_of(graph.nodes, node) or node,
+        )
+    outputs = [graph.traced_back(step.node, each.in_links, step.normaliser) for each in step.roles.outputs]
+    right = _whole_axis(outputs, node.shape)
+    fix = SOFTMAX_FIX.format(OUTPUTS if right is None else f"{OUTPUTS}, dim={right}")
+    return Finding("softmax-axis", layer.name, call.site, fault, _sums(links), fix, _axis_patch(layer, call, right))
+
+
+def _whole_axis(spans: list[Span | None], shape: tuple[int, ...]) -> int | None:
+    """The axis of `shape` that holds the one span, and nothing else."""
+    found = place(spans[0], shape) if len(spans) == 1 and spans[0] else None
+    return found[0] if found and spans[0] and shape[found[0]] == spans[0].size else None
+
+
+def _axis_patch(layer: Layer, call: ops.Node, axis: int | None) -> Patch | None:
+    """A line that also serves tensors of another rank needs more than another number."""
+    graph = layer.graph
+    ranks = {len(graph.nodes[x.operands[0]].shape) for x in graph.nodes if (x.site, x.name) == (call.site, call.name)}
+    names = {call.name, call.name.removeprefix("linalg_")}
+    return None if axis is None or len(ranks) > 1 else with_axis(call.site, names, axis)
 
 
 def _sums(links: Tensor) -> str:
@@ -65,62 +100,74 @@ def _output_squash(layer: Layer, run: ProbedPass) -> Iterator[Finding]:
     over = [
         role
         for role, factors in axes.items()
-        if any(each.size > 1 and layer.flow.ends_in(squash.norm, {total.node: each.in_sum}) for each in factors)
+        if any(each.size > 1 and layer.graph.ends_in(squash.norm, {total.node: each.in_sum}) for each in factors)
     ]
-    scalars = layer.flow.size(squash.norm) == layer.flow.size(squash.vectors)
+    scalars = layer.graph.size(squash.norm) == layer.graph.size(squash.vectors)
     if set(over) - {"pose"} or (scalars and roles.pose):
         across = " and ".join(f"the {role}" for role in over) or "an axis of size 1"
         evidence = f"It measures {_measured(layer, squash)}, but a pose has {prod(x.size for x in roles.pose)} entries."
         if (lengths := run.trace[layer.name].activations) is not None:
             evidence += f" The longest output has length {lengths.max():.4g}."
         fault = f"The squash takes its norm over {across}, not over each pose."
-        yield Finding("squash-axis", layer.name, layer.flow.nodes[squash.norm].site, fault, evidence, SQUASH_FIX)
+        pose = [layer.graph.follow({total.node: x.in_sum}, squash.vectors).get(squash.vectors) for x in roles.pose]
+        yield _squash_finding(
+            layer, squash, fault, evidence, _whole_axis(pose, layer.graph.nodes[squash.vectors].shape)
+        )
+
+
+def _squash_finding(layer: Layer, squash: Squash, fault: str, evidence: str, axis: int | None) -> Finding:
+    norm = layer.graph.nodes[squash.norm]
+    fix = SQUASH_FIX.format(POSES if axis is None else f"{POSES}, dim={axis}")
+    return Finding("squash-axis", layer.name, norm.site, fault, evidence, fix, _axis_patch(layer, norm, axis))
 
 
 def _input_squash(layer: Layer, run: ProbedPass) -> Iterator[Finding]:
-    squash, flow = input_squash(layer, run), layer.flow
-    total, roles = layer.steps[0].total, layer.steps[0].roles
+    squash, graph = input_squash(layer, run), layer.graph
+    total, roles = layer.weighted[0].total, layer.weighted[0].roles
     if squash is None or total is None or roles is None:
         return
-    operands, result = flow.subscripts(squash.norm)
-    shape = flow.nodes[squash.vectors].shape
+    operands, result = graph.subscripts(squash.norm)
+    shape = graph.nodes[squash.vectors].shape
     reduced = [span_of(shape, axis) for axis, letter in enumerate(operands[0]) if letter not in result]
 
     def becomes_inputs(span: Span) -> bool:
-        found = locate(flow, total.node, flow.follow({squash.vectors: span}, total.node))
+        found = graph.locate(total.node, graph.follow({squash.vectors: span}, total.node))
         return found is not None and any(factor.letter == found[0] for factor in roles.inputs)
 
     if any(span.size > 1 and becomes_inputs(span) for span in reduced):
         fault = "The squash of this layer's inputs takes its norm across capsules, not over each pose."
         evidence = f"It measures {_measured(layer, squash)}, along the axis that routing then sums over."
-    elif flow.size(squash.norm) == flow.size(squash.vectors) > flow.batch_size * _input_count(layer):
+    elif graph.size(squash.norm) == graph.size(squash.vectors) > graph.batch_size * _input_count(layer):
         fault = "The squash of this layer's inputs takes its norm over an axis of size 1, not over each pose."
         evidence = f"It squashes each number of {list(shape)} on its own."
     else:
         return
-    yield Finding("squash-axis", layer.name, flow.nodes[squash.norm].site, fault, evidence, SQUASH_FIX)
+    # The pose is the axis that the map to votes uses up.
+    spans = [span_of(shape, axis) for axis in range(len(shape)) if shape[axis] > 1]
+    pose = [x for x in spans if not graph.locate(total.node, graph.follow({squash.vectors: x}, total.node))]
+    yield _squash_finding(layer, squash, fault, evidence, _whole_axis([*pose], shape))
 
 
 def input_squash(layer: Layer, run: ProbedPass) -> Squash | None:
     """The squash of primary capsules: nothing but the map to votes lies between it and the layer."""
-    flow, total = layer.flow, layer.steps[0].total
+    graph, total = layer.graph, layer.weighted[0].total
     if total is None:
         return None
-    of_routing = {each.squash for each in run.survey.layers}
-    squashes = {squash.output: squash for squash in run.survey.squashes}
+    of_routing = {each.squash for each in run.search.layers}
+    squashes = {squash.output: squash for squash in run.search.squashes}
     node: int | None = total.votes
     maps = int(_is_learned_map(layer, total.product))
     while node is not None and maps < 2:
         if node in squashes and maps:
             return None if squashes[node] in of_routing else squashes[node]
         maps += _is_learned_map(layer, node)
-        node = max(filter(flow.is_data, flow.nodes[node].operands), key=flow.size, default=None)
+        node = max(filter(graph.is_data, graph.nodes[node].operands), key=graph.size, default=None)
     return None
 
 
 def _is_learned_map(layer: Layer, index: int) -> bool:
-    node = layer.flow.nodes[index]
-    weights = [each for each in node.operands if layer.flow.is_learned(each)]
+    node = layer.graph.nodes[index]
+    weights = [each for each in node.operands if layer.graph.is_learned(each)]
     is_prior = any(step.total and step.total.weights in weights for step in layer.steps)
     return node.name in ops.CONTRACTIONS | ops.PRODUCTS and len(weights) > is_prior
 
@@ -130,5 +177,5 @@ def _input_count(layer: Layer) -> int:
 
 
 def _measured(layer: Layer, squash: Squash) -> str:
-    size = layer.flow.size(squash.vectors) // layer.flow.size(squash.norm)
-    return f"vectors of size {size} in {list(layer.flow.nodes[squash.vectors].shape)}"
+    size = layer.graph.size(squash.vectors) // layer.graph.size(squash.norm)
+    return f"vectors of size {size} in {list(layer.graph.nodes[squash.vectors].shape)}"

@@ -3,8 +3,8 @@
 import linecache
 from dataclasses import dataclass
 
-from routelens.capture.discover.operations import Site
-from routelens.capture.discover.search import where
+from routelens.capture.discover.operations import Site, where
+from routelens.checks.patches import Patch
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Finding:
     fault: str
     evidence: str
     fix: str
+    patch: Patch | None = None  # the fix as a line of code, where one line is enough
 
     @property
     def message(self) -> str:
@@ -32,7 +33,8 @@ class Finding:
 
     def __str__(self) -> str:
         lines = [f"{self.kind} in {self.layer}: {self.fault}", f"{self.source}  {self.code}".strip()]
-        return "\n  ".join([*lines, f"Evidence: {self.evidence}", f"Fix: {self.fix}"])
+        patch = [f"  {where(self.patch.site)}  {self.patch.code}"] if self.patch else []
+        return "\n  ".join([*lines, f"Evidence: {self.evidence}", f"Fix: {self.fix}", *patch])
 
 
 class Findings(list[Finding]):

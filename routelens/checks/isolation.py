@@ -1,113 +1,162 @@
 """Faults of isolation: an image's routing must depend neither on its batch-mates nor on earlier calls."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from routelens.capture import LayerTrace
-from routelens.capture.discover.graph import Span
+from routelens.capture.discover import operations as ops
+from routelens.capture.discover.graph import OpGraph, place
+from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.operations import Site
-from routelens.capture.state import preserved
+from routelens.capture.discover.trial import trying_out
+from routelens.capture.discover.values import storage_of
 from routelens.checks.finding import Finding
 from routelens.checks.prober import ProbedPass, Prober
 from routelens.models.wrapping import named_modules
 
 TOLERANCE = 1e-4  # a share of the largest link; float32 rounds at 1e-7
+HALF_TOLERANCE = 5e-2  # for weights of 16 bits, which round at 4e-3 in every layer
 SCALED = ", once the votes are scaled up"
 
 
 def batch_leak(prober: Prober) -> Iterator[Finding]:
     """A layer that only inherits a leak from an earlier one is not named."""
-    mixed = tuple(torch.cat([given[:1], other[1:]]) for given, other in zip(prober.inputs, prober.noise, strict=True))
-    louder = prober.louder()
-    # An untrained network hardly tells images apart, so the batch-mates' votes are shaken too.
-    batch = prober.plain.survey.flow.batch
-    shaken = {node: partial(_shake_mates, scale, batch.get(node)) for node, scale in louder.items()}
-    loud = _changes(prober.run(prober.inputs, louder), prober.run(mixed, shaken), slice(1))
-    plain = _changes(prober.plain, prober.run(mixed), slice(1)) if loud else {}
+    loud = _changes(prober, prober.loud, prober.with_other_mates, slice(1))
+    loud = {name: change for name, change in loud.items() if not is_one_graph(prober.plain, name)}
+    if not loud or shares_capacity(prober):
+        return
+    plain = _changes(prober, prober.plain, prober.run(prober.mixed), slice(1))
     blamed: set[int] = set()
     for number, name in enumerate(loud):
         if (pooling := _pooling(prober.plain, name, blamed)) or not number:
+            fix = "Take no mean or sum over the batch on the way to the links, and keep logits for each example."
+            if pooling and "batch_norm" in pooling.name:
+                fix = "Let the batch norm use running statistics in evaluation mode, or use a layer norm."
             yield Finding(
                 "batch-leak",
                 name,
-                pooling or prober.site(name),
-                "An image's routing depends on the other images in its batch.",
-                f"With other batch-mates, the first image's {plain.get(name) or loud[name] + SCALED}.",
-                "Keep logits for each image, and take no mean or sum over the batch on the way to them.",
+                pooling.site if pooling else prober.site(name),
+                "An example's routing depends on the other examples in its batch.",
+                f"With other batch-mates, the first example's {plain.get(name) or loud[name] + SCALED}.",
+                fix,
             )
 
 
-def _shake_mates(scale: Callable[[Tensor], Tensor], batch: Span | None, votes: Tensor) -> Tensor:
-    if batch is None:
-        return scale(votes)
-    factors = 4 * torch.rand(votes.shape, generator=torch.Generator().manual_seed(0)).to(votes)
-    factors.view(-1, *batch)[:, 0] = 1
-    return scale(votes).clone().mul_(factors)
-
-
-def _pooling(run: ProbedPass, name: str, blamed: set[int]) -> Site | None:
-    """The first reduction over the batch that reaches this layer and was not `blamed` for an earlier one."""
-    if name not in run.layers:
-        return None
-    flow, layer = run.survey.flow, run.layers[name]
-    end = layer.squash.output if layer.squash else layer.steps[-1].node
-    found = [
+def is_one_graph(run: ProbedPass, name: str) -> bool:
+    """Whether the rows of the input are the nodes of a graph, or the tokens of one text, and not examples."""
+    graph = run.search.graph
+    if (found := run.layers.get(name) or run.gates.get(name)) is None:
+        return False
+    end = found.steps[-1].node if isinstance(found, Layer) else found.scores
+    by_edges = (
         index
-        for index, node in enumerate(flow.nodes[: end + 1])
-        if node.reduces and node.operands[0] in flow.batch and index not in flow.batch
-        if index not in blamed and flow.depends(end, index)
-    ]
+        for index, node in enumerate(graph.nodes[:end])
+        if node.name in ("getitem", "index_select") and len(node.operands) == 2 and node.operands[0] in graph.batch
+        if not graph.nodes[node.operands[1]].flags & ops.WEIGHTS
+        and graph.ends_in(index, {node.operands[0]: graph.batch[node.operands[0]]})
+    )
+    return found.layout.shape[0] != graph.batch_size or any(graph.depends(end, index) for index in by_edges)
+
+
+def shares_capacity(prober: Prober) -> str | None:
+    """The first layer to feel its batch-mates, if it is a gate whose scores do not: its experts are contested."""
+    for name, before in prober.loud.trace.items():
+        after = prober.with_other_mates.trace.get(name, before)
+        if _change(prober, before, after, slice(1)):
+            return None
+        if name in prober.plain.gates and not torch.equal(before.links[0][:1] != 0, after.links[0][:1] != 0):
+            return name
+    return None
+
+
+def _pooling(run: ProbedPass, name: str, blamed: set[int]) -> ops.Node | None:
+    """The first operation across the batch that reaches this layer and was not `blamed` for an earlier one."""
+    graph, layer = run.search.graph, run.layers.get(name)
+    if layer:
+        end = layer.squash.output if layer.squash else layer.steps[-1].node
+    elif name in run.gates:
+        end = run.gates[name].path[-1]
+    else:
+        return None
+    found = [x for x in range(end + 1) if x not in blamed and graph.depends(end, x) and _mixes_examples(graph, x)]
     blamed.update(found)
-    return flow.nodes[found[0]].site if found else None
+    # Subtracting the largest logit of the whole batch changes no softmax.
+    return min((graph.nodes[each] for each in found), key=lambda node: "max" in node.name, default=None)
+
+
+def _mixes_examples(graph: OpGraph, index: int) -> bool:
+    node = graph.nodes[index]
+    if graph.batch.keys().isdisjoint(node.operands):
+        return False
+    if node.name in ops.SOFTMAXES:
+        return (place(graph.batch[index], node.shape) or [None])[0] == ops.axis_of(node, len(node.shape))
+    if node.name == "batch_norm":
+        return bool((node.kwargs or {}).get("training"))
+    return (node.reduces or node.name in ops.CONTRACTIONS) and index not in graph.batch
 
 
 def carried_state(prober: Prober) -> Iterator[Finding]:
     """Only the first layer that differs is named, since all that follow it do."""
-    louder = prober.louder()
-    with preserved(prober.model):
-        first = prober.go_on(prober.inputs, louder)
-        before = _attributes(prober.model)
-        prober.go_on(prober.noise, louder)
-        after = _attributes(prober.model)
-        loud = _changes(first, prober.go_on(prober.inputs, louder))
-    if not loud:
+    if not (loud := _changes(prober, prober.loud, prober.again)):
         return
-    with preserved(prober.model):
-        plain = _changes(prober.go_on(prober.inputs), prober.go_on(prober.inputs))
+    prober.everything = True
+    with trying_out(prober.model):
+        first = prober.go_on(prober.inputs)
+        held = _attributes(prober.model)
+        before = {key: value.clone() if isinstance(value, Tensor) else value for key, value in held.items()}
+        second = prober.go_on(prober.inputs)
+        prober.go_on(prober.noise, prober.louder())
+        after = _attributes(prober.model)
+        changed = [key for key, value in after.items() if key not in before or not _same(value, before[key])]
     name = next(iter(loud))
-    changed = [key for key, value in after.items() if key not in before or not _same(value, before[key])]
+    change = _changes(prober, first, second).get(name) or loud[name] + SCALED
     yield Finding(
         "carried-state",
         name,
-        prober.site(name),
+        _state_line(second, [held.get(key) for key in changed]) or prober.site(name),
         "Routing depends on the calls that came before.",
-        f"In a later call with the same images and random numbers, the {plain.get(name) or loud[name] + SCALED}."
+        f"In a later call with the same examples and random numbers, the {change}."
         + (f" Changed by each call: {', '.join(changed[:3])}." if changed else ""),
-        "Start the logits afresh in every forward pass, in a local variable.",
+        "Start the logits afresh in every forward pass, in a local variable. If they start from a stored tensor, "
+        "write b = b + ... and not b += ...",
     )
 
 
-def _changes(a: ProbedPass, b: ProbedPass, images: slice = slice(None)) -> dict[str, str]:
-    found = {name: _change(layer, b.trace[name], images) for name, layer in a.trace.items() if name in b.trace}
+def _state_line(run: ProbedPass, state: list[object]) -> Site | None:
+    """The line that writes to one of these tensors, or else the first that reads one."""
+    graph, tensors = run.search.graph, [each for each in state if isinstance(each, Tensor)]
+    storages = set(map(storage_of, tensors))
+    same = [index for index, value in run.values.items() if storage_of(value) in storages]
+    writes = [x for x in same if graph.nodes[x].operands and graph.nodes[x].name not in ops.MOVES]
+    reads = [user for x in same if not graph.nodes[x].operands for user in graph.users[x]]
+    return next((graph.nodes[each].site for each in (*sorted(writes), *sorted(reads))), None)
+
+
+def _changes(prober: Prober, a: ProbedPass, b: ProbedPass, images: slice = slice(None)) -> dict[str, str]:
+    found = {name: _change(prober, layer, b.trace[name], images) for name, layer in a.trace.items() if name in b.trace}
     return {name: change for name, change in found.items() if change}
 
 
-def _change(a: LayerTrace, b: LayerTrace, images: slice) -> str | None:
+def _change(prober: Prober, a: LayerTrace, b: LayerTrace, images: slice) -> str | None:
     """The largest difference in the last links that differ, or else in the activations, in words."""
     pairs = [(f"links of step {step}", x, y) for step, (x, y) in enumerate(zip(a.links, b.links, strict=False), 1)][
         ::-1
     ]
+    if a.probabilities is not None and b.probabilities is not None:  # rounding alone may tip a choice between experts
+        pairs = [("scores of the experts", a.probabilities, b.probabilities)]
+    halved = any(each.dtype.itemsize < 4 for each in prober.model.parameters())
     if a.activations is not None and b.activations is not None:
         pairs.append(("activations", a.activations, b.activations))
     for what, before, after in pairs:
+        if before.shape != after.shape:
+            continue
         before, after = before[images].flatten(), after[images].flatten()
         gap = (before - after).abs().nan_to_num()
-        if gap.max() > TOLERANCE * before.nan_to_num().abs().max():
-            place = (gap >= gap.max() * (1 - 1e-3)).nonzero()[0, 0]
-            return f"{what} differ: one is {after[place]:.4g} where it was {before[place]:.4g}"
+        if gap.max() > (HALF_TOLERANCE if halved else TOLERANCE) * before.nan_to_num().abs().max():
+            at = (gap >= gap.max() * (1 - 1e-3)).nonzero()[0, 0]
+            return f"{what} differ: one is {after[at]:.4g} where it was {before[at]:.4g}"
     return None
 
 
@@ -116,7 +165,7 @@ def _attributes(model: nn.Module) -> dict[str, Tensor | float]:
     for name, module in named_modules(model):
         for key, value in {**vars(module), **module._buffers, **module._parameters}.items():
             if isinstance(value, Tensor | int | float):
-                found[f"{name}.{key}".lstrip(".")] = value.detach().clone() if isinstance(value, Tensor) else value
+                found[f"{name}.{key}".lstrip(".")] = value.detach() if isinstance(value, Tensor) else value
     return found
 
 

@@ -2,32 +2,62 @@
 
 from collections.abc import Iterator
 
-from routelens.capture.discover.search import where
-from routelens.checks.activity import dead_count
-from routelens.checks.prober import ProbedPass, vote_nodes
+from routelens.capture.discover.advice import problems
+from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.operations import where
+from routelens.checks.activity import dead_count, is_uniform
+from routelens.checks.finding import Finding
+from routelens.checks.isolation import is_one_graph, shares_capacity
+from routelens.checks.prober import ProbedPass, Prober, vote_nodes
 from routelens.metrics.activity import DEAD
 
 
 def describe(run: ProbedPass, name: str) -> str:
-    steps, (_, *positions, inputs, outputs) = run.trace[name].iterations, run.trace[name].links[-1].shape
+    layer = run.trace[name]
+    steps, (_, *positions, inputs, outputs) = layer.iterations, layer.links[-1].shape
+    if layer.kind == "experts":
+        return f"{name}: {inputs} tokens, {outputs} experts, at most {layer.links[0].count_nonzero(-1).max()} for each"
     at = f" at {'×'.join(map(str, positions))} positions" if positions else ""
-    return f"{name}: {inputs} inputs, {outputs} outputs{at}, {steps} iteration{'s' * (steps > 1)}"
+    sides = f"{inputs} tokens, {outputs} slots" if layer.kind == "slots" else f"{inputs} inputs, {outputs} outputs"
+    return f"{name}: {sides}{at}, {steps} iteration{'s' * (steps > 1)}"
 
 
-def notes(run: ProbedPass) -> Iterator[str]:
-    yield from (f"A layer was not checked: {problem}." for problem in run.survey.problems)
-    for name, layer in run.layers.items():
-        if layer.flow.is_learned(layer.steps[0].node):
-            yield f"{name} starts from a learned prior, the same for every image."
-        if any(step.total and step.total.shifted for step in layer.steps):
-            yield f"{name} adds a learned term to its softmax; its links are the softmax, without that term."
-        if layer.steps[-1].layout.repeats:
-            yield f"{name} repeats each link along the pose; each is counted once."
-        if not vote_nodes(layer) and layer.kind != "gate":
-            yield f"The votes of {name} were not found, so only its links were checked."
+def notes(prober: Prober, findings: list[Finding]) -> Iterator[str]:
+    run = prober.plain
+    yield from (f"A layer was not checked: {problem}." for problem in problems(run.search))
+    for layer in run.layers.values():
+        yield from _of_code(run, layer)
+    idle = {each.layer for each in findings if each.kind == "no-routing"}
     for name, recorded in run.trace.items():
+        if name not in idle and is_uniform(
+            recorded.links if recorded.probabilities is None else [recorded.probabilities]
+        ):
+            yield f"With these weights {name} treats all its outputs alike, though other weights could change that."
         if count := dead_count(run, name):
             outputs = recorded.links[-1].shape[-1]
             yield f"{count} of the {outputs} capsules of {name} average {DEAD} or less here; untrained ones often do."
-    if lines := dict.fromkeys(where(run.survey.flow.nodes[index].site) for index in run.survey.left_out):
+        if name in run.gates and (dropped := float((~recorded.links[0].any(-1)).float().mean())):
+            yield f"{name} gives {dropped:.0%} of the tokens to no expert: they are masked, or over capacity."
+        if is_one_graph(run, name):
+            yield f"The rows of the input act on each other in {name}, as a graph's nodes do; that is no batch leak."
+    if gate := shares_capacity(prober):
+        yield f"In {gate}, which experts a token gets depends on its batch-mates, as when they share a capacity."
+    if lines := dict.fromkeys(where(run.search.graph.nodes[index].site) for index in run.search.left_out):
         yield f"Softmaxes that were left out, as they do not route: {', '.join(lines)}."
+
+
+def _of_code(run: ProbedPass, layer: Layer) -> Iterator[str]:
+    name, last = layer.name, layer.steps[-1]
+    if layer.graph.is_learned(layer.start):
+        yield f"{name} starts from a learned prior, the same for every example."
+    if layer.steps[0].unweighted:
+        yield f"{name} starts with a plain sum of its votes, which counts as a step with uniform links."
+    if last.total and last.total.changed:
+        yield (
+            f"{name} scales or shifts its links before they weigh the sum, as by a bias, an activation or a mean "
+            "over the inputs. The links are recorded before that."
+        )
+    if last.layout.repeats:
+        yield f"{name} repeats each link along the pose; each is counted once."
+    if not vote_nodes(run, layer):
+        yield f"The votes of {name} were not found, so only its links were checked."

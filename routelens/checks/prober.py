@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from routelens.capture import Trace, capture
+from routelens.capture.discover.gates import Gate, weights_node
+from routelens.capture.discover.graph import Span
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.operations import Site
-from routelens.capture.discover.recorder import Key, OpRecorder
+from routelens.capture.discover.recorder import Key, OpRecorder, at_keys
 from routelens.capture.discover.search import LayerSearch
-from routelens.capture.discover.watch import watching
+from routelens.capture.discover.trial import trying_out
+from routelens.capture.discover.watch import Reader, watching
 from routelens.capture.hooks import is_foreign, own_layers
-from routelens.capture.state import preserved
 from routelens.routing import RoutingResult
 
 Inputs = tuple[Tensor, ...]
@@ -29,27 +31,51 @@ Changes = Mapping[int, Callable[[Tensor], Tensor]]  # by node of the plain run
 @dataclass
 class ProbedPass:
     trace: Trace
-    survey: LayerSearch = field(default_factory=lambda: LayerSearch([], {}, set()))
-    values: dict[int, Tensor] = field(default_factory=dict)  # of every node of the survey
+    search: LayerSearch = field(default_factory=lambda: LayerSearch([], {}, set()))
+    values: Mapping[int, Tensor] = field(default_factory=dict)  # of every node, unless there are only gates
+    keys: dict[int, Key] = field(default_factory=dict)
 
     @property
     def layers(self) -> dict[str, Layer]:
-        """Those that were found on the tape: all but our own."""
-        return {layer.name: layer for layer in self.survey.layers}
+        """The layers of capsules and slots that were found in the model's code: all but our own."""
+        return {layer.name: layer for layer in self.search.layers}
+
+    @property
+    def gates(self) -> dict[str, Gate]:
+        return {gate.name: gate for gate in self.search.gates}
 
 
 class Prober:
+    """A model with only gates is run three times, and most of its tensors are let go: such models are large."""
+
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.model, self.inputs = model, inputs
         self.own = own_layers(model)
         self.pose_sizes: dict[str, int] = {}
+        self.everything = False
         with ExitStack() as hooks:
             for name, layer in self.own.items():
                 hooks.enter_context(layer.register_forward_hook(partial(self._note_pose_size, name)))
             self.plain = self.run(inputs)
+        if self.plain.layers or not all(each.links[-1].isfinite().all() for each in self.plain.trace.values()):
+            self.everything = True
+            self.plain = self.run(inputs)
+
+        # Other batch-mates for the first example, and then the given batch again with nothing put back in between.
+        self.mixed = tuple(torch.cat([given[:1], other[1:]]) for given, other in zip(inputs, self.noise, strict=True))
+        louder = self.louder()
+        self.loud = self.run(inputs, louder) if louder else self.plain
+        # An untrained network hardly tells examples apart, so the batch-mates' votes are shaken too.
+        batch = self.plain.search.graph.batch
+        shaken = {node: partial(_shake_mates, scale, batch.get(node)) for node, scale in louder.items()}
+        self.gate_values: dict[int, Tensor] = {}  # the scores and weights of the run `again`, with their gradients
+        with trying_out(model):
+            self.with_other_mates = self.go_on(self.mixed, shaken)
+            with self._gradients_of_gates() as kept:
+                self.again = self.go_on(inputs, {**louder, **kept}, gradients=bool(kept))
 
     def run(self, inputs: Inputs, changes: Changes | None = None, gradients: bool = False) -> ProbedPass:
-        with preserved(self.model):
+        with trying_out(self.model):
             return self.go_on(inputs, changes, gradients)
 
     def go_on(
@@ -68,7 +94,7 @@ class Prober:
         with (
             torch.set_grad_enabled(gradients),
             capture(self.model) as trace,
-            self._taped(ProbedPass(trace), changes) as run,
+            self._recorded(ProbedPass(trace), changes) as run,
         ):
             self.model(*(tensor.clone() for tensor in inputs))
         return run
@@ -76,7 +102,26 @@ class Prober:
     @cached_property
     def noise(self) -> Inputs:
         """Inputs unlike the given ones, in the same range. Those might be all alike, or all zero."""
-        return tuple(map(partial(_unlike, generator=torch.Generator().manual_seed(0)), self.inputs))
+        generator = torch.Generator("cpu").manual_seed(0)
+        return tuple(_unlike(each, generator, is_first=not number) for number, each in enumerate(self.inputs))
+
+    @contextmanager
+    def _gradients_of_gates(self) -> Iterator[Changes]:
+        """Changes that fill `gate_values`. Autograd is made to forget the tensors that are too large for a gate."""
+
+        def kept(node: int, is_scores: bool, tensor: Tensor) -> Tensor:
+            self.gate_values[node] = tensor.detach().requires_grad_() if is_scores else tensor
+            return self.gate_values[node].clone() if is_scores else tensor
+
+        gates, graph = self.plain.search.gates, self.plain.search.graph
+        paths = [path for gate in gates for path in gate.paths.values()]
+        changes = {node: partial(kept, node, False) for node in (weights_node(graph.nodes, path) for path in paths)}
+        changes |= {gate.scores: partial(kept, gate.scores, True) for gate in gates}
+        largest = 2 * max((graph.size(node) for path in paths for node in path), default=0)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: x.detach() if x.numel() <= largest else None, lambda x: x
+        ):
+            yield {node: change for node, change in changes.items() if node in self.plain.keys}
 
     def louder(self, size: float = 1.0) -> Changes:
         """Untrained votes are too short to move the links: scale them up to a root mean square of `size`.
@@ -89,20 +134,23 @@ class Prober:
             rms = float(votes.double().square().mean().sqrt())
             return votes * factors.setdefault(node, min(size / rms, 1e30) if 0 < rms < size else 1.0)
 
-        return {node: partial(scaled, node) for layer in self.plain.layers.values() for node in vote_nodes(layer)}
+        votes = (node for layer in self.plain.layers.values() for node in vote_nodes(self.plain, layer))
+        return {node: partial(scaled, node) for node in votes}
 
     def route(self, name: str, votes: Callable[..., Tensor]) -> tuple[Tensor, RoutingResult]:
         """One of our own layers, on votes of its shape that `votes` makes: torch.zeros or torch.randn."""
         links = self.plain.trace[name].links[-1]
-        with preserved(self.own[name]), torch.enable_grad():
+        with trying_out(self.own[name]), torch.enable_grad():
             torch.manual_seed(0)
             given = votes(2, *links.shape[-2:], self.pose_sizes[name], device=links.device, requires_grad=True)
             return given, self.own[name].route(given, given.new_ones(given.shape[:-2]))
 
     def site(self, name: str) -> Site:
         """Where a layer makes its last links, or for our own layers, where its router is defined."""
-        if name not in self.own:
-            return self.plain.survey.flow.nodes[self.plain.layers[name].steps[-1].node].site
+        if gate := self.plain.gates.get(name):
+            return gate.graph.nodes[gate.start].site
+        if layer := self.plain.layers.get(name):
+            return layer.graph.nodes[layer.steps[-1].normaliser or layer.steps[-1].node].site
         router = self.own[name].routing.router_class
         code = router.score.__code__
         return code.co_filename, code.co_firstlineno
@@ -111,38 +159,49 @@ class Prober:
         self.pose_sizes[name] = result.outputs.shape[-1]
 
     @contextmanager
-    def _taped(self, run: ProbedPass, changes: Changes | None) -> Iterator[ProbedPass]:
+    def _recorded(self, run: ProbedPass, changes: Changes | None) -> Iterator[ProbedPass]:
         if not is_foreign(self.model):
             yield run
             return
 
-        def keep(survey: LayerSearch, tape: OpRecorder) -> None:
-            run.survey, run.values = survey, tape.values
+        def keep(search: LayerSearch, recorder: OpRecorder) -> None:
+            run.search, run.values, run.keys = search, recorder.values, recorder.keys
 
-        def alter(key: Key, tensor: Tensor) -> Tensor:
-            return by_key[key](tensor) if key in by_key else tensor
-
-        by_key = {self.plain.survey.flow.keys[node]: change for node, change in (changes or {}).items()}
         with watching(self.model) as watch:
-            watch.readers[keep], watch.alter = True, alter
+            watch.readers.append(reader := Reader(keep, everything=self.everything))
+            watch.alter = at_keys({self.plain.keys[node]: change for node, change in (changes or {}).items()})
             try:
                 yield run
             finally:
-                del watch.readers[keep]
+                watch.readers.remove(reader)
                 watch.alter = None
 
 
-def changeable(layer: Layer, nodes: list[int]) -> set[int]:
+def changeable(run: ProbedPass, nodes: list[int]) -> set[int]:
     """Where those tensors were first made, so that a change reaches every use of them."""
-    return {layer.flow.original(node) for node in nodes} & layer.flow.keys.keys()
+    return {run.search.graph.original(node) for node in nodes} & run.keys.keys()
 
 
-def vote_nodes(layer: Layer) -> set[int]:
-    return changeable(layer, [step.total.votes for step in layer.steps if step.total])
+def vote_nodes(run: ProbedPass, layer: Layer) -> set[int]:
+    return changeable(run, [step.total.votes for step in layer.steps if step.total])
 
 
-def _unlike(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    if not tensor.is_floating_point() or tensor.unique().tolist()[:3] == [0, 1]:  # tokens, bytes or a mask
+def _shake_mates(scale: Callable[[Tensor], Tensor], batch: Span | None, votes: Tensor) -> Tensor:
+    if batch is None:
+        return scale(votes)
+    factors = 4 * torch.rand(votes.shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu").to(votes)
+    factors.view(-1, *batch)[:, 0] = 1
+    return scale(votes).clone().mul_(factors)
+
+
+def _unlike(tensor: Tensor, generator: torch.Generator, is_first: bool) -> Tensor:
+    is_mask = bool(((tensor == 0) | (tensor == 1)).all())
+    if is_mask and not is_first:
+        return tensor
+    if not tensor.is_floating_point() or (is_mask and tensor.min() < tensor.max()):  # tokens or bytes
         return tensor.flip(0) if tensor.ndim < 2 else tensor.flip(0).roll(1, -1)
     low, high = (float(tensor.min()), float(tensor.max())) if tensor.min() < tensor.max() else (0.0, 1.0)
-    return (low + (high - low) * torch.rand(tensor.shape, generator=generator)).to(tensor)
+    noise = (low + (high - low) * torch.rand(tensor.shape, generator=generator, device="cpu")).to(tensor)
+    # In a table of features, a column of whole numbers may hold categories.
+    whole = (tensor == tensor.round()).all(0) & (tensor != tensor[0]).any(0) & (tensor.ndim == 2)
+    return torch.where(whole, tensor.flip(0), noise)

@@ -295,9 +295,9 @@ class SparseExperts(Experts):
         return result.view_as(x)
 
     def choose(self, scores, leading):
-        shares = scores.softmax(-1)
-        self.seen = [shares.unflatten(0, leading)]
-        return shares.topk(2)
+        shares, chosen = scores.softmax(-1).topk(2)
+        self.seen = [torch.zeros_like(scores).scatter(1, chosen, shares).unflatten(0, leading)]
+        return shares, chosen
 
 
 class TopFirstExperts(SparseExperts):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import routelens
-from routelens.capture.discover.operations import Node, softmax_axis
+from routelens.capture.discover.operations import Node, axis_of
 
 FAULTY = [
     styles.Shared,
@@ -194,7 +194,7 @@ def test_compiled_and_wrapped_models(ours):
 @pytest.mark.parametrize("rank", range(1, 6))
 def test_the_axis_of_a_softmax_without_dim_is_torchs(rank):
     logits = torch.randn((2,) * rank)
-    assert torch.equal(F.softmax(logits), logits.softmax(softmax_axis(Node("softmax", logits.shape, 0))))
+    assert torch.equal(F.softmax(logits), logits.softmax(axis_of(Node("softmax", logits.shape, 0), rank)))
 
 
 class Pooling(nn.Module):
@@ -241,10 +241,8 @@ def one_input_at_a_time(self, u):
         (nn.Flatten, "calls no softmax.*routelens.mark"),
         (Pooling, "is attention or a read-out"),
         (Attention, r"test_capture_foreign.py:\d+\) is attention"),
-        (changed(styles.Marked, weigh=styles.EM.weigh), "calls no softmax"),
         (changed(styles.Plain, route=one_output_at_a_time), "a slice at a time.*routelens.mark"),
         (changed(styles.Plain, route=one_input_at_a_time), "cannot tell the axes.*routelens.mark"),
-        (changed(styles.Plain, route=lambda self, u: styles.Plain.route(self, u.transpose(0, 1))), "as the batch"),
         (changed(styles.Plain, normalise=lambda self, b: routelens.mark(b, inputs=0)), "different axes"),
     ],
 )
@@ -292,7 +290,7 @@ def test_editing_equals_editing_our_own_router(style, capture_first):
     torch.testing.assert_close((first or second)["layer"].couplings, expected.couplings)
 
 
-@pytest.mark.parametrize("style", [style for style in styles.SOUND if style is not styles.TopFirstExperts])
+@pytest.mark.parametrize("style", [style for style in styles.SOUND if not issubclass(style, styles.SparseExperts)])
 def test_an_edit_reaches_every_step_and_the_identity_changes_nothing(style):
     model, x, calls = style(), torch.randn(3, N, N), []
 
@@ -327,7 +325,7 @@ def test_edits_that_cannot_be_made_in_full_say_so(caplog):
         model(torch.randn(3, N, N))
     assert "the first one serves for all" in caplog.text
     for model, edit, message in [
-        (styles.TopFirstExperts(), reverse_outputs, "picks its experts before"),
+        (styles.TopFirstExperts(), lambda name, step, links: links + 1, "runs at most 2 for a token"),
         (styles.Plain(), lambda name, step, links: links[0], "gave the shape"),
     ]:
         with pytest.raises(routelens.InputError, match=message), routelens.editing(model, edit):

@@ -106,11 +106,13 @@ class TwoLayers(nn.Module):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(("other", "missed"), [(torch.sigmoid, 1), (lambda logits: logits.softmax(-1), 0)])
-def test_a_loop_without_a_softmax_does_not_go_unseen_beside_one_with(order, other, missed, caplog):
+@pytest.mark.parametrize(
+    ("other", "missed"), [(torch.cos, 1), (torch.sigmoid, 0), (lambda logits: logits.softmax(-1), 0)]
+)
+def test_a_loop_whose_links_are_not_recognised_does_not_go_unseen(order, other, missed, caplog):
     model = TwoLayers(*[lambda logits: logits.softmax(-1), other][::order])
     assert len(routelens.entropy(model, torch.randn(2, 4, 3))) == 2 - missed
-    assert warnings(caplog, "loop that has no softmax") == missed
+    assert warnings(caplog, "squashed in a loop") == missed
 
 
 class StartsWithMean(Lengths):
@@ -120,14 +122,6 @@ class StartsWithMean(Lengths):
             b = b + (u * v[:, None]).sum(-1)
             v = styles.squash((b.softmax(2)[..., None] * u).sum(1))
         return v
-
-
-def test_a_first_step_without_links(caplog):
-    model, x = StartsWithMean(), torch.randn(3, N, N)
-    with pytest.raises(routelens.InputError, match=r"count of 1.*votes\.mean\(1\).*Start --iters at 2"):
-        routelens.entropy(model, x, iters="1..3")
-    assert warnings(caplog, "--iters counts every sum") == 1
-    assert routelens.entropy(model, x, iters="2..3").entropy[1] == routelens.entropy(model, x).entropy[0]
 
 
 def test_a_count_that_the_loop_does_not_follow():
@@ -145,12 +139,6 @@ def test_layer_names_do_not_need_an_argument_called_self():
     model = nn.Sequential()
     model.add_module("digits", Terse())
     assert routelens.entropy(model, torch.randn(3, N, N, N)).layer.tolist() == ["digits"]
-
-
-def test_log_softmax_is_named():
-    model = changed(styles.Plain, normalise=lambda self, b: b.log_softmax(2).exp())()
-    with pytest.raises(routelens.InputError, match=r"calls log_softmax \(.*test_pitfalls.*routelens.mark"):
-        routelens.entropy(model, torch.randn(3, N, N))
 
 
 def test_a_reconstruction_is_not_taken_for_scores():

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
 from functools import cached_property
+from heapq import heappop, heappush
 from math import prod
 from typing import NamedTuple
 
 from routelens.capture.discover import operations as ops
-from routelens.capture.discover.operations import Letters, Node, Shape, Site
-from routelens.capture.discover.recorder import DATA, WEIGHTS, Key
+from routelens.capture.discover.operations import DATA, WEIGHTS, Letters, Node
+
+Shape = tuple[int, ...]
+
+
+class Unreadable(Exception):
+    """Links were found, but not which axis is which."""
 
 
 class Span(NamedTuple):
@@ -22,6 +28,13 @@ class Span(NamedTuple):
 
 def span_of(shape: Shape, axis: int) -> Span:
     return Span(shape[axis], prod(shape[axis + 1 :]))
+
+
+def span_over(shape: Shape, axes: list[int]) -> Span | None:
+    """Several axes as one, if no other lies between them."""
+    if not axes or prod(shape[axes[0] : axes[-1] + 1]) != prod(shape[axis] for axis in axes):
+        return None
+    return Span(prod(shape[axis] for axis in axes), prod(shape[axes[-1] + 1 :]))
 
 
 def place(span: Span, shape: Shape) -> tuple[int, int] | None:
@@ -36,15 +49,35 @@ def place(span: Span, shape: Shape) -> tuple[int, int] | None:
 class OpGraph:
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes
-        self.users: dict[int, list[int]] = defaultdict(list)
-        self._ancestors: list[int] = []  # as bit sets
         self._subscripts: dict[int, tuple[list[Letters], Letters]] = {}
-        for index, node in enumerate(nodes):
-            ancestors = 1 << index
+
+    @cached_property
+    def users(self) -> dict[int, list[int]]:
+        users = defaultdict(list)
+        for index, node in enumerate(self.nodes):
             for operand in dict.fromkeys(node.operands):
-                self.users[operand].append(index)
-                ancestors |= self._ancestors[operand]
-            self._ancestors.append(ancestors)
+                users[operand].append(index)
+        return users
+
+    @cached_property
+    def _ancestors(self) -> list[int]:
+        """As bit sets."""
+        found: list[int] = []
+        for index, node in enumerate(self.nodes):
+            ancestors = 1 << index
+            for operand in node.operands:
+                ancestors |= found[operand]
+            found.append(ancestors)
+        return found
+
+    def reached(self, *groups: Collection[int]) -> Iterator[int]:
+        """In running order, the users of the nodes in `groups`. The caller adds to those as it goes."""
+        waiting, last = sorted(user for group in groups for each in group for user in self.users[each]), -1
+        while waiting:
+            if (index := heappop(waiting)) != last and self.size(index):
+                yield (last := index)
+                for user in self.users[index] if any(index in group for group in groups) else ():
+                    heappush(waiting, user)
 
     def depends(self, node: int, on: int) -> bool:
         return bool(self._ancestors[node] >> on & 1)
@@ -57,67 +90,73 @@ class OpGraph:
         return self.nodes[node].flags & (DATA | WEIGHTS) == WEIGHTS
 
     def size(self, node: int) -> int:
-        return prod(self.nodes[node].shape)
+        return self.nodes[node].size
 
     def subscripts(self, index: int) -> tuple[list[Letters], Letters]:
         if index not in self._subscripts:
             node = self.nodes[index]
-            self._subscripts[index] = ops.subscripts(node, [self.nodes[each].shape for each in node.operands])
+            self._subscripts[index] = ops.subscripts(node, [len(self.nodes[each].shape) for each in node.operands])
         return self._subscripts[index]
 
     @cached_property
-    def keys(self) -> dict[int, Key]:
-        """What the tape calls each node when it offers it to `alter`."""
-        calls: Counter[tuple[Site, str]] = Counter()
-        keys = {}
-        for index, node in enumerate(self.nodes):
-            if node.name == "input" or (node.func is not None and node.name != "alias"):
-                calls[node.site, node.name] += 1
-                keys[index] = (node.site, node.name, calls[node.site, node.name])
-        return keys
+    def _first_input(self) -> Shape:
+        shapes = [node.shape for node in self.nodes if node.name == "input" and node.shape]
+        return next((shape for shape in shapes if len(shape) > 1), shapes[0] if shapes else (1,))
 
-    @cached_property
+    @property
     def batch_size(self) -> int:
-        return next((node.shape[0] for node in self.nodes if node.name == "input" and node.shape), 1)
+        return self._first_input[0]
 
     @cached_property
     def batch(self) -> dict[int, Span]:
         """Where the first axis of the model's input is in each tensor that still has it."""
-        inputs = {
-            index: span_of(node.shape, 0)
-            for index, node in enumerate(self.nodes)
-            if node.name == "input" and node.shape[:1] == (self.batch_size,)
-        }
-        return self.follow(inputs) if self.batch_size > 1 and inputs else {}
+        spans: dict[int, Span] = {}
+        for index, node in enumerate(self.nodes if self.batch_size > 1 else ()):
+            given = node.name == "input" and node.shape[:1] == (self.batch_size,)
+            if span := span_of(node.shape, 0) if given else self._carried_from(index, spans) or self._regained(node):
+                spans[index] = span
+        return spans
 
-    def follow(self, start: dict[int, Span], until: int | None = None) -> dict[int, Span]:
+    def _regained(self, node: Node) -> Span | None:
+        """Tokens that were shared out among experts and collected again get back their shape, [batch, tokens, ...]."""
+        if node.name in ops.RESHAPES and len(node.shape) > 2 and node.shape[:2] == self._first_input[:2]:
+            rows = self.nodes[node.operands[0]].shape[:1]
+            return span_of(node.shape, 0) if node.flags & DATA and rows == (node.shape[0] * node.shape[1],) else None
+        return None
+
+    def follow(self, start: dict[int, Span], until: int) -> dict[int, Span]:
         """Where an axis of the `start` nodes is in every later node that has it."""
         spans = dict(start)
-        for index in range(min(start) + 1, len(self.nodes) if until is None else until + 1):
-            for position, operand in enumerate(self.nodes[index].operands):
-                if operand in spans and (span := self.carried(index, position, spans[operand])):
-                    spans[index] = span
-                    break
+        for index in range(min(start) + 1, until + 1):
+            if span := self._carried_from(index, spans):
+                spans[index] = span
         return spans
+
+    def _carried_from(self, index: int, spans: dict[int, Span]) -> Span | None:
+        for position, operand in enumerate(self.nodes[index].operands):
+            if operand in spans and (span := self.carried(index, position, spans[operand])):
+                return span
+        return None
 
     def ends_in(self, reduction: int, start: dict[int, Span]) -> bool:
         """Whether a reduction runs over an axis of the `start` nodes."""
         spans = self.follow(start, reduction)
-        operand = self.nodes[reduction].operands[0]
-        found = self.lettered(reduction, 0, spans[operand]) if operand in spans else None
+        found = self.locate(reduction, spans)
         return found is not None and found[0] not in self.subscripts(reduction)[1]
 
-    def lettered(self, index: int, position: int, span: Span) -> tuple[Hashable, int] | None:
-        """The letter that an operation gives to `span` of an operand, and the span's stride within it."""
-        found = place(span, self.nodes[self.nodes[index].operands[position]].shape)
-        return None if found is None else (self.subscripts(index)[0][position][found[0]], found[1])
+    def locate(self, index: int, spans: dict[int, Span]) -> tuple[Hashable, int] | None:
+        """The letter that an operation gives to a followed axis, and that axis's stride within the letter."""
+        for position, operand in enumerate(self.nodes[index].operands):
+            if operand in spans and (found := place(spans[operand], self.nodes[operand].shape)):
+                return self.subscripts(index)[0][position][found[0]], found[1]
+        return None
 
     def carried(self, index: int, position: int, span: Span) -> Span | None:
         """Where `span` of an operand is in the result."""
         node = self.nodes[index]
-        if node.name in ops.RESHAPES:
-            return span
         shape = self.nodes[node.operands[position]].shape
+        if node.name in ops.RESHAPES or (node.name in ops.ELEMENTWISE and shape == node.shape):
+            return span
         found, (operands, result) = place(span, shape), self.subscripts(index)
         if found is None or operands[position][found[0]] not in result:
             return None
@@ -133,6 +172,8 @@ class OpGraph:
         node = self.nodes[index]
         if node.name in ops.RESHAPES:
             yield node.operands[0], span
+        elif node.name in ops.ELEMENTWISE and not place(span, node.shape):
+            yield from ((each, span) for each in node.operands if self.nodes[each].shape == node.shape)
         elif node.operands and (found := place(span, node.shape)):
             operands, result = self.subscripts(index)
             for operand, letters in zip(node.operands, operands, strict=True):
@@ -140,6 +181,13 @@ class OpGraph:
                     size, stride = span_of(self.nodes[operand].shape, letters.index(result[found[0]]))
                     if size == node.shape[found[0]]:
                         yield operand, Span(span.size, stride * found[1])
+
+    def traced_back(self, index: int, span: Span, target: int) -> Span | None:
+        """Where an axis of one node was in an earlier one."""
+        if index <= target:
+            return span if index == target else None
+        earlier = (each for each in self.earlier(index, span) if self.depends(each[0], target))
+        return next(filter(None, (self.traced_back(*each, target) for each in earlier)), None)
 
     def holders(self, index: int, span: Span) -> set[str]:
         """Which sides of the nearest learned linear map have this axis: "weights", "data", both or neither."""
@@ -160,9 +208,11 @@ class OpGraph:
     def maker(self, index: int, without: int | None = None) -> frozenset[int]:
         """The parameters that most recently went into a node, by another way than `without`."""
         while operands := [each for each in self.nodes[index].operands if each != without]:
-            if learned := [each for each in operands if self.is_learned(each)]:
-                parameters = (each for each in range(index) if self.nodes[each].name == "parameter")
-                return frozenset(each for each in parameters if any(self.depends(node, each) for node in learned))
+            waiting = [each for each in operands if self.is_learned(each)]
+            for each in waiting:
+                waiting += [x for x in self.nodes[each].operands if x not in waiting]
+            if waiting:
+                return frozenset(each for each in waiting if self.nodes[each].name == "parameter")
             index = max(operands, key=self.size)
         return frozenset()
 

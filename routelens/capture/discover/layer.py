@@ -1,52 +1,78 @@
-"""A routed layer that was found in a recorded pass, and how its values are read from the tape."""
+"""A layer of capsules or slots that was found in a recorded pass, and how its values are read."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from routelens.capture.discover import operations as ops
-from routelens.capture.discover.graph import OpGraph
+from routelens.capture.discover.graph import OpGraph, Unreadable
 from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.squashes import Squash
 from routelens.capture.discover.steps import Step
 from routelens.capture.trace import LayerTrace
-from routelens.errors import InputError
-
-HOW_TO_MARK = "name the links with one line, c = routelens.mark(c, batch=0, inputs=1, outputs=2)"
 
 
 @dataclass
 class Layer:
-    flow: OpGraph
-    kind: str  # "softmax", "gate" or "mark"
+    graph: OpGraph
     owner: str
     steps: list[Step]
+    marked: bool = False
     name: str = ""
     squash: Squash | None = None  # of the last sum
 
-    def read(self, values: dict[int, Tensor], vote_sums: bool = False) -> LayerTrace:
+    @property
+    def start(self) -> int:
+        return self.steps[0].node
+
+    @property
+    def layout(self) -> Layout:
+        return self.steps[-1].layout
+
+    @property
+    def weighted(self) -> list[Step]:
+        """The steps whose links the model computes."""
+        return [step for step in self.steps if not step.unweighted]
+
+    @property
+    def kind(self) -> str:
+        """Slots all take the same values from an input, with no weights of their own, and are not squashed."""
+        total = self.steps[-1].total
+        if total is None or total.votes_differ or total.activations or self.squash or self.is_over_edges:
+            return "capsules"
+        return "capsules" if any(map(self.graph.is_learned, self.graph.nodes[total.node].operands)) else "slots"
+
+    @property
+    def is_over_edges(self) -> bool:
+        total = self.steps[-1].total
+        return total is not None and self.graph.nodes[total.node].adds_rows
+
+    def read(
+        self, values: Mapping[int, Tensor], first_links: Mapping[int, Tensor], vote_sums: bool = False
+    ) -> LayerTrace:
+        """`first_links` are those that an edit put into a plain sum of the votes."""
         last = self.steps[-1]
         if last.layout.repeats and not last.layout.repeats_agree(values[last.node]):
-            raise InputError(f"the links of {self.name} differ from one entry of a pose to the next; {HOW_TO_MARK}")
-        links = [step.layout.read(self._dense(step, values)) for step in self.steps]
+            raise Unreadable("they differ from one entry of a pose to the next")
+        final = last.layout.read(values[last.node].detach())
+
+        def links_of(step: Step) -> Tensor:
+            if step.unweighted:
+                return first_links.get(step.node, final.new_full((), 1 / final.shape[-1]).expand(final.shape)).detach()
+            if step.node not in values:  # only the last steps were to be kept
+                return final.new_full((), torch.nan).expand(final.shape)
+            return step.layout.read(values[step.node].detach())
+
         activations = None
         if self.squash and self._squashed and self.squash.output in values:
             poses = self._squashed.read(values[self.squash.output].detach())
             activations = poses.square().sum(-1).sqrt()  # vector_norm is slow on an axis that is not last in memory
-        return LayerTrace(links, activations, self._vote_sums(values) if vote_sums else None)
-
-    def _dense(self, step: Step, values: dict[int, Tensor]) -> Tensor:
-        """Experts outside the top k get a link of 0."""
-        links = values[step.node].detach()
-        if step.chosen is None:
-            return links
-        scores = self.flow.nodes[self.flow.nodes[step.chosen].operands[0]]
-        axis = ops.softmax_axis(self.flow.nodes[step.node])
-        return links.new_zeros(scores.shape).scatter(axis, values[step.chosen], links)
+        sums = self._vote_sums(values) if vote_sums else None
+        return LayerTrace([*map(links_of, self.steps[:-1]), final], activations, sums, kind=self.kind)
 
     @cached_property
     def _squashed(self) -> Layout | None:
@@ -55,16 +81,16 @@ class Layer:
     def outputs_at(self, node: int) -> Layout | None:
         """[batch, *positions, outputs, dim] of the last sum, in a node that was made from it."""
         total, roles = self.steps[-1].total, self.steps[-1].roles
-        if total is None or roles is None:
+        if total is None or roles is None or self.is_over_edges:
             return None
         groups = [
-            [self.flow.follow({total.node: x.in_sum}, node).get(node) if x.size > 1 else x.in_sum for x in group]
+            [self.graph.follow({total.node: x.in_sum}, node).get(node) if x.size > 1 else x.in_sum for x in group]
             for group in ([roles.batch], roles.positions, roles.outputs, roles.pose)
         ]
         batch, *rest = ([span for span in group if span] for group in groups)
         return None if any(None in group for group in groups) else Layout.of(batch[0], *rest)
 
-    def _vote_sums(self, values: dict[int, Tensor]) -> Tensor | None:
+    def _vote_sums(self, values: Mapping[int, Tensor]) -> Tensor | None:
         """The last weighted sum again, with every link 1."""
         total = self.steps[-1].total
         layout = self.outputs_at(total.node) if total and total.votes_differ else None
@@ -72,5 +98,5 @@ class Layer:
             return None
         again = {each: torch.ones_like(values[each]) for each in (total.weights, *total.activations)}
         for index in total.between:
-            again[index] = self.flow.nodes[index].rerun(lambda each: again.get(each, values[each]).detach())
+            again[index] = self.graph.nodes[index].rerun(lambda each: again.get(each, values[each]).detach())
         return layout.read(again[total.node])

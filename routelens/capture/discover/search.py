@@ -1,214 +1,230 @@
-"""Groups the steps of a recorded pass into layers."""
+"""Finds the routed layers of a recorded pass, going back from each product that some weights go into."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
-from routelens.capture.discover import operations as ops
-from routelens.capture.discover.graph import OpGraph, span_of
-from routelens.capture.discover.layer import HOW_TO_MARK, Layer
-from routelens.capture.discover.operations import Node, Site
+from routelens.capture.discover import links, operations as ops, shares
+from routelens.capture.discover.gates import Gate, Paths, find_gate
+from routelens.capture.discover.graph import OpGraph, Unreadable, span_of
+from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.marks import marked_layers
+from routelens.capture.discover.operations import WEIGHED, Node, Site
 from routelens.capture.discover.squashes import find_squashes, squash_of
-from routelens.capture.discover.steps import Step, gate_step, has_weights_for_each_input, marked_layout, routing_step
-from routelens.capture.discover.sums import Unreadable
-from routelens.errors import InputError
+from routelens.capture.discover.steps import Step, has_own_weights, routing_step, unweighted_step
 
-# The lines where a module multiplies by its links, and the outputs' axis there.
+# The lines where a module multiplies by its links, and the outputs' axis there, counted from the end.
 Entries = dict[tuple[str | None, Site], int]
 
 
 class LayerSearch:
-    """The routed layers of one recorded pass. `entries` is added to, and serves the model's later passes."""
+    """The routed layers of one pass. `entries` is added to, and serves the model's later passes."""
 
     def __init__(self, nodes: list[Node], entries: Entries, skipped: set[str]) -> None:
-        self.flow = OpGraph(nodes)
-        self.problems: list[str] = []
-        self.left_out: list[int] = []  # softmaxes that do not route
-        self.squashes = find_squashes(self.flow)
-        marks = [index for index, node in enumerate(nodes) if node.name == "mark"]
-        skipped = skipped | {nodes[index].owner or "" for index in marks}
-        layers = self._marked(marks) + self._unmarked(entries, skipped)
-        self.layers = sorted(layers, key=lambda layer: layer.steps[0].node)
-        seen: Counter[str] = Counter()
+        self.graph = graph = OpGraph(nodes)
+        self.problems: dict[int, str] = {}  # by node: why what seems to route there cannot be read
+        self.gates: list[Gate] = []
+        self.layers = marked_layers(graph)
+        self._skipped = skipped | {layer.owner for layer in self.layers}
+        self._owners: dict[int, str] = {}  # of each step's links
+
+        by_scores: dict[int, Paths] = defaultdict(dict)
+        for index, node in enumerate(nodes):
+            if node.flags & WEIGHED and node.size:
+                path = shares.path_to(nodes, shares.weights_of(nodes, node))
+                if not any(nodes[x].name == "mark" or nodes[x].owner in self._skipped for x in path[::-1]):
+                    by_scores[path[0]][index] = path
+        steps = [step for scores, paths in by_scores.items() for step in self._steps_or_gate(scores, paths)]
+        steps = self._one_for_each_sum(steps)
+        steps += self._openings(entries, steps)
+        self.layers += filter(self._routes, self._grouped(sorted(steps, key=lambda step: step.node)))
+        self.squashes = find_squashes(graph) if self.layers else []
         for layer in self.layers:
-            name = layer.name or layer.owner or "layer"
-            seen[name] += 1
-            layer.name = name if seen[name] == 1 else f"{name}#{seen[name]}"
-            if total := layer.steps[-1].total:
-                layer.squash = squash_of(self.flow, self.squashes, total.node)
-        if self.layers and not skipped:
-            self._look_for_loops_without_softmax()
+            self._complete(layer)
+        self._refuse_loops_over_examples()
+        self.layers.sort(key=lambda layer: layer.start)
+        self._name_all()
+        self._look_for_lost_loops()
 
-    def _unmarked(self, entries: Entries, skipped: set[str]) -> list[Layer]:
-        flow, steps, layers = self.flow, [], []
-        softmaxes = [i for i, node in enumerate(flow.nodes) if node.name in ops.SOFTMAXES and node.shape]
-        for index in (each for each in softmaxes if flow.nodes[each].owner not in skipped and flow.size(each)):
-            node = flow.nodes[index]
+    @property
+    def found(self) -> list[Layer | Gate]:
+        """In running order."""
+        return sorted([*self.layers, *self.gates], key=lambda each: each.start)
+
+    @property
+    def left_out(self) -> list[int]:
+        """The softmaxes that do not route."""
+        used = {step.normaliser for layer in self.layers for step in layer.steps} | self.problems.keys()
+        sliced = {gate.scores for gate in self.gates}
+        return [
+            index
+            for index, node in enumerate(self.graph.nodes)
+            if node.name in ops.SOFTMAXES and node.owner not in self._skipped and index not in used
+            if shares.path_to(self.graph.nodes, index)[0] not in sliced and not self._leads_to_links(index)
+        ]
+
+    def _leads_to_links(self, index: int) -> bool:
+        later = (step.node for layer in self.layers for step in layer.weighted if step.node > index)
+        return (following := min(later, default=None)) is not None and index in shares.path_to(
+            self.graph.nodes, following
+        )
+
+    def _steps_or_gate(self, scores: int, paths: Paths) -> list[Step]:
+        """Weights that share out each input among the outputs of a sum are links, even if they look like a gate's."""
+        graph = self.graph
+        gate = find_gate(graph, scores, paths)
+        steps, problems = self._steps(paths) if gate is None or len(gate.paths) == 1 else ([], {})
+        if gate is None or any(step.is_sound and step.roles and step.roles.inputs for step in steps):
+            self.problems |= problems
+            return steps
+        self.gates.append(gate)
+        return []
+
+    def _steps(self, paths: Paths) -> tuple[list[Step], dict[int, str]]:
+        graph = self.graph
+        options: dict[int, tuple[links.Candidate, ...]] = {}
+        for path in paths.values():
+            found = links.candidates(graph, path)
+            options[found[-1].node] = max(found, options.get(found[-1].node, found), key=lambda each: each[0].node)
+            owner = next(filter(None, (graph.nodes[x].owner for x in path[::-1] if x <= found[-1].node)), "")
+            self._owners |= {each.node: owner for each in found}
+        steps: list[Step] = []
+        problems: dict[int, str] = {}
+        for node, found in options.items():
+            # A constant is links only if it is normalised as links are, or takes their place: see `_openings`.
+            constant = graph.nodes[links.origin_of(graph, shares.path_to(graph.nodes, node))].name == "constant"
             try:
-                step, is_gate = self._step(index)
+                step = None if constant and not found[-1].axis else links.step_of(graph, found)
             except Unreadable as reason:
-                self._problem(index, reason)
-                continue
-            if step is None:
-                self.left_out.append(index)
-            elif is_gate:
-                layers.append(Layer(flow, "gate", node.owner or "", [step]))
+                problems |= {node: str(reason)} if found[-1].axis and not constant else {}
             else:
-                steps.append(step)
-                if step.total and step.total.entry[1] >= 0:
-                    entries[node.owner, flow.nodes[step.total.entry[0]].site] = step.total.entry[1]
-        steps += list(self._openings(entries, steps))
-        layers += filter(self._routes, self._grouped(sorted(steps, key=lambda step: step.node)))
-        self._look_for_lost_loops(layers)
-        return layers
+                steps += [step] if step and (step.is_sound or not constant) else []
+        return steps, problems
 
-    def _openings(self, entries: Entries, steps: list[Step]) -> Iterator[Step]:
-        """First links that no softmax made: a constant that enters where a softmax's links do, before any of them."""
-        flow = self.flow
-        for index, node in enumerate(flow.nodes):
+    def _one_for_each_sum(self, steps: list[Step]) -> list[Step]:
+        """Activations and output poses can look like links too, so normalised links claim their sums first."""
+        graph, kept = self.graph, []
+        sums: set[int] = set()
+        summed_by_votes: dict[int, tuple[int, ...]] = {}
+        for step in sorted(steps, key=lambda each: (not each.is_normalised, each.node)):
+            assert step.total is not None
+            shape = summed_by_votes.setdefault(graph.original(step.total.votes), step.layout.shape[-2:])
+            from_a_sum = not sums.isdisjoint(shares.path_to(graph.nodes, step.node))
+            if step.total.node not in sums and (
+                step.is_normalised or (shape == step.layout.shape[-2:] and not from_a_sum)
+            ):
+                sums.add(step.total.node)
+                kept.append(step)
+        return kept
+
+    def _openings(self, entries: Entries, steps: list[Step]) -> list[Step]:
+        """First links that were not computed: a constant that enters where later links do, before any of them."""
+        graph = self.graph
+        found: list[Step] = []
+        for step in steps:
+            assert step.total is not None and step.roles is not None
+            (product, strides), stride = step.total.entry, step.roles.outputs[-1].link_stride
+            if stride in strides:
+                entries[self._owners[step.node], graph.nodes[product].site] = strides.index(stride) - len(strides)
+        for index, node in enumerate(graph.nodes):
             axis = entries.get((node.owner, node.site)) if node.name == "constant" else None
-            if axis is None or axis >= len(node.shape):
+            if axis is None or -axis > len(node.shape):
                 continue
-            own = [step for step in steps if flow.nodes[step.node].owner == node.owner]
-            later = next((step for step in own if step.node > index), None)
-            begun = any(step.node < index and (later is None or self._same_votes(step, later)) for step in own)
-            if not begun and (later is None or flow.is_data(later.node)):
+            own = [step for step in steps if self._owners[step.node] == node.owner]
+            later = min((step for step in own if step.node > index), key=lambda step: step.node, default=None)
+            begun = any(x.node < index and (later is None or x.shares_votes_with(graph, later)) for x in own)
+            if not begun and (later is None or graph.is_data(later.node)):
                 with suppress(Unreadable):
-                    yield from filter(None, [routing_step(flow, index, span_of(node.shape, axis))])
-
-    def _step(self, index: int) -> tuple[Step | None, bool]:
-        node = self.flow.nodes[index]
-        try:
-            step = routing_step(self.flow, index, span_of(node.shape, ops.softmax_axis(node)))
-        except Unreadable:
-            if gate := gate_step(self.flow, index):
-                return gate, True
-            raise
-        if step and step.roles and step.roles.normalised == ["outputs"] and step.roles.inputs:
-            return step, False
-        gate = gate_step(self.flow, index)
-        return gate or step, gate is not None
+                    found += filter(None, [routing_step(graph, index, span_of(node.shape, axis % len(node.shape)))])
+                self._owners[index] = node.owner or ""
+        return found
 
     def _grouped(self, steps: list[Step]) -> list[Layer]:
         layers: list[Layer] = []
         for step in steps:
             layer = next((each for each in reversed(layers) if self._continues(each, step)), None)
             if layer is None:
-                layers.append(layer := Layer(self.flow, "softmax", self.flow.nodes[step.node].owner or "", []))
+                layers.append(layer := Layer(self.graph, self._owners[step.node], []))
             layer.steps.append(step)
-        for layer in layers:
-            positions = layer.steps[-1].layout.shape[1:-2]
-            for step in layer.steps:
-                if step.layout.shape[1:-2] != positions:
-                    step.layout = step.layout.at_positions(positions)
         return layers
 
     def _continues(self, layer: Layer, step: Step) -> bool:
         """A next iteration is in the same module, has the same vote weights, and follows from the last one."""
-        flow, last = self.flow, layer.steps[-1]
+        graph, last = self.graph, layer.steps[-1]
         assert last.total is not None and step.total is not None
         everywhere_alike = not any(span.stride for axis in last.layout.axes[1:-2] for span in axis)
         compared = slice(-2 if everywhere_alike else 0, None)
-        return (
-            layer.owner == flow.nodes[step.node].owner
-            and last.layout.shape[compared] == step.layout.shape[compared]
-            and (flow.depends(step.node, last.node) or self._same_votes(last, step))
-            and flow.maker(last.total.product, last.total.weights) == flow.maker(step.total.product, step.total.weights)
-        )
-
-    def _same_votes(self, a: Step, b: Step) -> bool:
-        """A loop that forgets to update its logits still iterates."""
-        assert a.total is not None and b.total is not None
-        return self.flow.original(a.total.votes) == self.flow.original(b.total.votes)
+        if layer.owner != self._owners[step.node] or last.layout.shape[compared] != step.layout.shape[compared]:
+            return False
+        if last.shares_votes_with(graph, step):  # a loop that forgets to update its logits still iterates
+            return True
+        makers = {graph.maker(each.product, each.weights) for each in (last.total, step.total)}
+        return graph.depends(step.node, last.node) and len(makers) == 1
 
     def _routes(self, layer: Layer) -> bool:
         """One softmax over the inputs is attention pooling, unless it starts or weighs as capsules do."""
-        first = layer.steps[0]
-        assert first.roles is not None
-        routes = (
-            "outputs" in first.roles.normalised
-            or len(layer.steps) > 1
-            or not self.flow.is_data(first.node)
-            or has_weights_for_each_input(self.flow, first)
+        graph, first = self.graph, layer.steps[0]
+        assert first.roles is not None and first.total is not None
+        as_capsules = not graph.is_data(first.node) or has_own_weights(graph, first.total, first.roles.inputs)
+        path = shares.path_to(graph.nodes, first.node)
+        by_softmax = first.normaliser and any(graph.nodes[x].name in ops.SOFTMAXES | {"exp"} for x in path)
+        if by_softmax or graph.nodes[first.node].name == "constant":
+            return "outputs" in first.roles.normalised or len(layer.steps) > 1 or as_capsules
+        # Other kinds of weights are everywhere, so they must do more to count as links.
+        loops = len(layer.steps) > 1 and graph.depends(layer.steps[-1].node, first.total.node)
+        own_votes = first.total.votes_differ and has_own_weights(graph, first.total, first.roles.outputs)
+        return (loops and (first.total.votes_differ or first.is_sound)) or (
+            own_votes and (as_capsules or first.is_sound)
         )
-        self.left_out += [] if routes else [first.node]
-        return routes
 
-    def _look_for_lost_loops(self, layers: list[Layer]) -> None:
-        """A softmax that starts from constants and then follows from itself routes, even if no sum was found."""
-        flow = self.flow
-        starts = [step.node for layer in layers for step in layer.steps[:1]] + self.left_out
-        for index in self.left_out:
-            mates = (each for each in starts if each != index and flow.nodes[each].owner == flow.nodes[index].owner)
-            if any(
-                not flow.is_data(each) and flow.depends(index, each) and flow.nodes[each].site == flow.nodes[index].site
-                for each in mates
-            ):
-                self._problem(index, "it runs in a loop, but no sum weighted by it was recognised")
+    def _complete(self, layer: Layer) -> None:
+        positions = layer.layout.shape[1:-2]
+        for step in layer.steps:
+            if step.layout.shape[1:-2] != positions:
+                step.layout = step.layout.at_positions(positions)
+        if total := layer.steps[-1].total:
+            layer.squash = squash_of(self.graph, self.squashes, total.node)
+        if not layer.marked and (plain := unweighted_step(self.graph, layer.steps[0])):
+            layer.steps.insert(0, plain)
 
-    def _look_for_loops_without_softmax(self) -> None:
-        """A squash that follows from itself, with no new weights in between, is routing's loop."""
-        flow = self.flow
+    def _refuse_loops_over_examples(self) -> None:
+        """A layer that the batch does not reach routes one graph, unless it runs again for each example."""
+        size = self.graph.batch_size
+        lone = [layer for layer in self.layers if layer.layout.shape[0] != size and not layer.marked]
+        for earlier, later in pairwise(lone):
+            again = earlier.owner == later.owner and not self.graph.depends(later.start, earlier.steps[-1].node)
+            if again and sum(each.owner == later.owner for each in lone) % size == 0:
+                self.problems[earlier.weighted[0].node] = "they are made for one example at a time"
+                self.layers = [each for each in self.layers if each.owner != later.owner]
+
+    def _name_all(self) -> None:
+        seen: Counter[str] = Counter()
+        for each in self.found:
+            name = each.name or each.owner or "layer"
+            seen[name] += 1
+            each.name = name if seen[name] == 1 else f"{name}#{seen[name]}"
+
+    def _look_for_lost_loops(self) -> None:
+        """Routing shows in its loop, even where no weighted sum was recognised."""
+        graph = self.graph
+        for earlier, later in self._repeated([(index, index) for index in self.left_out]):
+            if not graph.is_data(earlier):
+                self.problems[later] = "they are made in a loop, but no sum weighted by them was recognised"
         totals = [step.total for layer in self.layers for step in layer.steps if step.total]
-        known = {squash_of(flow, self.squashes, total.node) for total in totals}
-        for earlier, later in pairwise(self.squashes):
-            site, maker = flow.nodes[later.norm].site, flow.maker(later.vectors)
-            repeats = site == flow.nodes[earlier.norm].site and flow.depends(later.vectors, earlier.output)
-            if repeats and known.isdisjoint([earlier, later]) and maker and maker == flow.maker(earlier.vectors):
-                self.problems.append(f"the squash at {where(site)} runs in a loop that has no softmax; {HOW_TO_MARK}")
-                return
+        known = {squash_of(graph, self.squashes, total.node) for total in totals}
+        unknown = [(each.norm, each.vectors) for each in self.squashes if each not in known and not self._skipped]
+        for earlier, later in self._repeated(unknown):
+            if graph.maker(earlier) and graph.maker(earlier) == graph.maker(later):  # no new weights in between
+                self.problems[later] = "this sum is squashed in a loop, but its links were not recognised"
 
-    def _marked(self, marks: list[int]) -> list[Layer]:
-        flow = self.flow
-        groups: list[list[int]] = []
-        for index in marks:
-            group = next((each for each in reversed(groups) if self._mark_continues(each[-1], index)), None)
-            if group is None:
-                groups.append(group := [])
-            group.append(index)
-        layers = []
-        for group in groups:
-            first = flow.nodes[group[0]]
-            full = tuple(map(max, zip(*(flow.nodes[index].shape for index in group), strict=True)))
-            try:
-                steps = [self._marked_step(index, full) for index in group]
-            except Unreadable as reason:
-                raise InputError(f"cannot use the mark at {where(first.site)}: {reason}") from None
-            for step in steps:
-                if step.layout.shape != steps[-1].layout.shape:
-                    step.layout = step.layout.at_positions(steps[-1].layout.shape[1:-2])
-            layers.append(Layer(flow, "mark", first.owner or "", steps, (first.kwargs or {})["name"] or ""))
-        return layers
-
-    def _marked_step(self, index: int, full: tuple[int, ...]) -> Step:
-        node, layout = self.flow.nodes[index], marked_layout(self.flow, index, full)
-        # The sum is a bonus: it gives the votes and activations.
-        with suppress(Unreadable):
-            found = routing_step(self.flow, index, span_of(node.shape, (node.kwargs or {})["outputs"][-1]))
-            if found and found.layout.shape[-2:] == layout.shape[-2:]:
-                return Step(index, layout, found.total, found.roles)
-        return Step(index, layout)
-
-    def _mark_continues(self, last: int, index: int) -> bool:
-        a, b = self.flow.nodes[last], self.flow.nodes[index]
-        fits = len(a.shape) == len(b.shape) and all(
-            x == y or 1 in (x, y) for x, y in zip(a.shape, b.shape, strict=True)
-        )
-        named = bool((b.kwargs or {})["name"])
-        return (
-            fits and (a.owner, a.kwargs) == (b.owner, b.kwargs) and (named or self.flow.depends(index, a.operands[0]))
-        )
-
-    def _problem(self, index: int, reason: object) -> None:
-        problem = (
-            f"cannot tell the axes of the softmax at {where(self.flow.nodes[index].site)}: {reason}; {HOW_TO_MARK}"
-        )
-        if problem not in self.problems:
-            self.problems.append(problem)
-
-
-def where(site: Site) -> str:
-    return f"{site[0]}:{site[1]}"
+    def _repeated(self, calls: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+        """Of pairs of a call and its subject, the subjects of a line that runs again on what follows from it."""
+        latest: dict[Site, int] = {}
+        for call, subject in calls:
+            earlier = latest.get(site := self.graph.nodes[call].site)
+            if earlier is not None and self.graph.depends(subject, earlier):
+                yield earlier, subject
+            latest[site] = subject

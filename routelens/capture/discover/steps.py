@@ -1,13 +1,14 @@
-"""Decides whether one softmax makes links, and which of its axes is which."""
+"""One step of routing: which axis of its weighted sum is which."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from routelens.capture.discover import operations as ops
-from routelens.capture.discover.graph import OpGraph, Span, place, span_of
+from routelens.capture.discover.graph import OpGraph, Span, Unreadable, span_of
 from routelens.capture.discover.layout import Layout
-from routelens.capture.discover.sums import Factor, Unreadable, WeightedSum, find_sum
+from routelens.capture.discover.sums import Factor, WeightedSum, find_sum
 
 
 @dataclass
@@ -31,17 +32,33 @@ class Roles:
 class Step:
     """One iteration's links."""
 
-    node: int
+    node: int = field(compare=False)
     layout: Layout
     total: WeightedSum | None = field(default=None, compare=False)
     roles: Roles | None = field(default=None, compare=False)
-    chosen: int | None = None  # for a softmax over the top k scores: the node of their indices
+    normaliser: int | None = field(default=None, compare=False)  # the node that makes them sum to 1 along one axis
+    masked: bool = False
+    unweighted: bool = False  # a plain sum of the votes: `node` is that sum, and `layout` is that of the votes
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its links are normalised over the outputs, and over nothing else."""
+        return self.roles is not None and self.roles.normalised == ["outputs"]
+
+    @property
+    def is_normalised(self) -> bool:
+        return self.normaliser is not None or bool(self.roles and self.roles.normalised)
+
+    def shares_votes_with(self, graph: OpGraph, other: Step) -> bool:
+        return bool(
+            self.total and other.total and graph.original(self.total.votes) == graph.original(other.total.votes)
+        )
 
 
-def routing_step(flow: OpGraph, node: int, normalised: Span) -> Step | None:
-    """The step of links that are normalised along `normalised`, if they weigh a sum."""
-    total = find_sum(flow, node, normalised)
-    roles = None if total is None else _roles(flow, node, total)
+def routing_step(graph: OpGraph, node: int, normalised: Span | None) -> Step | None:
+    """The step that these links make, if they weigh a sum. They sum to 1 along `normalised`, if that is given."""
+    total = find_sum(graph, node, normalised)
+    roles = None if total is None else _roles(graph, node, total)
     if total is None or roles is None:
         return None
     groups = ([factor.in_links for factor in group] for group in (roles.positions, roles.inputs, roles.outputs))
@@ -50,125 +67,87 @@ def routing_step(flow: OpGraph, node: int, normalised: Span) -> Step | None:
     return Step(node, layout, total, roles)
 
 
-def _roles(flow: OpGraph, node: int, total: WeightedSum) -> Roles | None:
-    batch = next((factor for factor in total.factors if factor.is_batch), None)
+def _roles(graph: OpGraph, node: int, total: WeightedSum) -> Roles | None:
+    batch = next((factor for factor in total.factors if factor.is_batch and factor.sum_stride), None)
     others = [factor for factor in total.factors if factor is not batch]
     inputs = [factor for factor in others if factor.link_stride and not factor.sum_stride]
+    inputs = inputs or [factor for factor in others if not factor.sum_stride and not graph.is_data(node)]
     kept = [factor for factor in others if factor.link_stride and factor.sum_stride]
     pose = [factor for factor in others if not factor.link_stride and factor.sum_stride]
 
     if not pose and len(kept) > 1:  # the links may be repeated along the pose
-        pose = [factor for factor in kept if _is_pose(flow, total, factor)]
+        pose = [factor for factor in kept if _is_pose(graph, total, factor)]
         sound = any(factor.normalised for factor in pose)  # scalar votes, reduced over the outputs
         pose = [] if sound or len(pose) == len(kept) else pose
-    elif not flow.is_data(node):  # links that start the same everywhere lack the positions too
-        pose = [factor for factor in pose if _is_pose(flow, total, factor)] or pose
+    elif not graph.is_data(node):  # links that start the same everywhere lack the positions too
+        pose = [factor for factor in pose if _is_pose(graph, total, factor)] or pose
     rest = [factor for factor in others if factor.sum_stride and factor not in pose]
 
     outputs = [factor for factor in rest if factor.normalised]
     if not outputs:  # attention, or routing with its softmax on the wrong axis
         outputs = [factor for factor in rest if factor.link_stride]
-        if not outputs or (flow.is_data(node) and not total.votes_differ):
+        if not outputs or (graph.is_data(node) and not total.votes_differ):
             return None
         if len(outputs) > 1:
-            outputs = [each for each in outputs if "weights" in _holders(flow, total, each)] or outputs
+            outputs = [each for each in outputs if has_own_weights(graph, total, [each])] or outputs
         if len(outputs) > 1:
-            if flow.is_data(node):
+            if graph.is_data(node):
                 return None
             raise Unreadable("it does not run over the outputs, and several axes could be the outputs")
-    if flow.batch_size > 1 and (batch is None or not batch.sum_stride):
-        raise Unreadable("the first axis of the model's input, taken as the batch, does not reach its weighted sum")
     positions = [factor for factor in rest if factor not in outputs]
     return Roles(batch or Factor(None, 1, 1, 0), positions, inputs, outputs, pose)
 
 
-def _is_pose(flow: OpGraph, total: WeightedSum, factor: Factor) -> bool:
+def _is_pose(graph: OpGraph, total: WeightedSum, factor: Factor) -> bool:
     """Whether the next reduction, a squash's norm or an agreement, runs over this axis."""
-    later = range(total.node + 1, len(flow.nodes))
-    reduction = next((each for each in later if flow.nodes[each].reduces and flow.depends(each, total.node)), None)
-    return reduction is not None and flow.ends_in(reduction, {total.node: factor.in_sum})
+    later = range(total.node + 1, len(graph.nodes))
+    reductions = (each for each in later if graph.nodes[each].reduces or graph.nodes[each].name in ops.DOTS)
+    reduction = next((each for each in reductions if graph.depends(each, total.node)), None)
+    return reduction is not None and graph.ends_in(reduction, {total.node: factor.in_sum})
 
 
-def _holders(flow: OpGraph, total: WeightedSum, factor: Factor) -> set[str]:
-    """Which side of the map that made the votes has this axis."""
-    node, (operands, _) = flow.nodes[total.node], flow.subscripts(total.node)
-    sides: set[str] = set()
+def _in_operands(graph: OpGraph, total: WeightedSum, factor: Factor) -> Iterator[tuple[int, Span]]:
+    """The operands of the sum that have this axis, and where."""
+    node, (operands, _) = graph.nodes[total.node], graph.subscripts(total.node)
     for operand, letters in zip(node.operands, operands, strict=True):
         if factor.letter in letters:
-            size, stride = span_of(flow.nodes[operand].shape, letters.index(factor.letter))
-            if size > 1 and flow.is_learned(operand):
-                sides.add("weights")
-            elif size > 1:
-                sides |= flow.holders(operand, Span(factor.size, stride * factor.inner))
-    return sides
+            size, stride = span_of(graph.nodes[operand].shape, letters.index(factor.letter))
+            if size > 1:
+                yield operand, Span(factor.size, stride * factor.inner)
 
 
-def has_weights_for_each_input(flow: OpGraph, step: Step) -> bool:
-    assert step.total is not None and step.roles is not None
-    return any("weights" in _holders(flow, step.total, factor) for factor in step.roles.inputs)
+def has_own_weights(graph: OpGraph, total: WeightedSum, factors: list[Factor]) -> bool:
+    """Whether the map that made the votes has other weights for each entry along one of these axes."""
+    places = (each for factor in factors for each in _in_operands(graph, total, factor))
+    return any(graph.is_learned(operand) or "weights" in graph.holders(operand, span) for operand, span in places)
 
 
-def gate_step(flow: OpGraph, node: int) -> Step | None:
-    """A mixture's gate: a linear map scores the experts, and the softmax of that scales what other weights made."""
-    logits, axis, chosen = flow.nodes[node].operands[0], ops.softmax_axis(flow.nodes[node]), None
-    if flow.nodes[logits].name == "topk":
-        logits, chosen = flow.nodes[logits].operands[0], logits + 1
-    shape = flow.nodes[logits].shape
-    experts = span_of(shape, axis)
-    if experts.size < 2 or flow.holders(logits, experts) != {"weights"} or not _scales_experts(flow, node):
+def unweighted_step(graph: OpGraph, after: Step) -> Step | None:
+    """A plain sum of the votes over the inputs, such as votes.mean(1), that the links of a step follow from."""
+    total, roles = after.total, after.roles
+    if total is None or roles is None or not roles.inputs or not total.votes_differ:
         return None
-    batch = flow.batch.get(logits, Span(1, 0))
-    found = place(batch, shape) if batch.stride else None
-    if flow.batch_size > 1 and (found is None or found[0] == axis):
-        raise Unreadable("the first axis of the model's input, taken as the batch, does not reach it")
-    tokens = []
-    for each in range(len(shape)):
-        size, stride = span_of(shape, each)
-        if found is not None and each == found[0]:
-            tokens += [Span(size // (found[1] * batch.size), batch.stride * batch.size), Span(found[1], stride)]
-        elif each != axis:
-            tokens.append(Span(size, stride))
-    return Step(node, Layout.of(batch, [], tokens, [experts]), chosen=chosen)
+    same = {votes := graph.original(total.votes)}
+    for index in graph.reached(same):
+        node = graph.nodes[index]
+        if index >= after.node:
+            break
+        if graph.rearranges(index) or (node.name in ops.SCALINGS and len(node.operands) == 1):
+            same.add(index)
+        elif node.name in ops.SUMS and node.size * after.layout.shape[-2] == graph.size(votes):
+            groups = ([roles.batch], roles.positions, roles.inputs, roles.outputs, roles.pose)
+            spans = [[_in_votes(graph, total, each, node.operands[0]) for each in group] for group in groups]
+            batch, positions, inputs, outputs, pose = ([each for each in group if each] for group in spans)
+            known = graph.depends(after.node, index) and not any(None in group for group in spans)
+            if known and all(graph.ends_in(index, {node.operands[0]: each}) for each in inputs):
+                layout = replace(Layout.of(batch[0], positions, inputs, outputs), repeats=tuple(pose))
+                return Step(index, layout, unweighted=True)
+    return None
 
 
-def _scales_experts(flow: OpGraph, gate: int) -> bool:
-    shares, scorer = {gate}, flow.maker(gate)
-    for index in range(gate + 1, len(flow.nodes)):
-        node = flow.nodes[index]
-        if not shares.intersection(node.operands):
-            continue
-        if node.name in ops.PRODUCTS | ops.CONTRACTIONS:
-            others = [each for each in node.operands if each not in shares]
-            # A share scales a whole output. An expert's own softmax is the wider factor, and is no gate.
-            width = min(flow.size(each) for each in node.operands if each in shares)
-            experts = [each for each in others if flow.is_data(each) and flow.size(each) >= width]
-            if any(map(flow.is_data, others)) and any(map(flow.is_learned, others)):
-                experts.append(index)  # one einsum runs the experts and mixes them
-            if any(flow.maker(each) not in (scorer, frozenset()) for each in experts):
-                return True
-        picks = node.name in ("topk", "sort", "max") and node.part == 0
-        passes_on = node.name in ops.MOVES | {"gather", "index_select", "masked_select"} and node.operands[0] in shares
-        if picks or passes_on or node.name in ops.ELEMENTWISE | {"scatter", "setitem"}:
-            shares.add(index)
-    return False
-
-
-def marked_layout(flow: OpGraph, node: int, full: tuple[int, ...]) -> Layout:
-    """The layout that `mark` was given, for links that broadcast to the shape `full`."""
-    shape, axes = flow.nodes[node].shape, flow.nodes[node].kwargs or {}
-    spans = [span_of(shape, axis) if shape[axis] == size > 1 else Span(size, 0) for axis, size in enumerate(full)]
-    inputs, outputs, batch_axis = axes["inputs"], axes["outputs"], axes["batch"]
-    positions = [span for axis, span in enumerate(spans) if axis not in (*inputs, *outputs, batch_axis)]
-    batch = Span(flow.batch_size, 0)
-    if batch_axis is not None and shape[batch_axis] > 1:
-        size, stride = spans[batch_axis]
-        if size % batch.size:
-            raise Unreadable(f"its batch axis has size {size}, but the model was given {batch.size} images")
-        # Positions may be folded into that axis, inside or outside the batch.
-        batch = flow.batch.get(node) or Span(batch.size, stride * size // batch.size)
-        if (place(batch, shape) or [None])[0] != batch_axis and batch.size > 1:
-            raise Unreadable(f"the batch is not on its axis {batch_axis}")
-        inner = batch.stride // stride
-        positions = [Span(size // (inner * batch.size), batch.stride * batch.size), Span(inner, stride), *positions]
-    positions = [span for span in positions if span.size > 1]
-    return Layout.of(batch, positions, [spans[axis] for axis in inputs], [spans[axis] for axis in outputs])
+def _in_votes(graph: OpGraph, total: WeightedSum, factor: Factor, node: int) -> Span | None:
+    """Where an axis of the sum is in a node that holds its votes."""
+    votes = graph.original(total.votes)
+    spans = (graph.traced_back(*each, votes) for each in _in_operands(graph, total, factor))
+    span = next(filter(None, spans), None)
+    return Span(1, 0) if factor.size == 1 else span and graph.follow({votes: span}, node).get(node)

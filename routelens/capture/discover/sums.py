@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 
 from routelens.capture.discover import operations as ops
-from routelens.capture.discover.graph import OpGraph, Span, span_of
+from routelens.capture.discover.graph import OpGraph, Span, Unreadable, span_of
 from routelens.capture.discover.operations import Letters
 
-
-class Unreadable(Exception):
-    """Links were found, but not which axis is which."""
+_LINEAR = ops.SCALINGS | ops.ADDITIONS | {"sub", "rsub", "neg", "dropout"}
 
 
 class Product(NamedTuple):
@@ -65,81 +63,82 @@ class WeightedSum:
     votes: int
     activations: list[int]  # whatever else, of the image, multiplies the links
     between: tuple[int, ...]  # the nodes from the product to the sum
-    entry: tuple[int, int]  # the first product on the way, and the axis there that was normalised (-1 if none)
-    shifted: bool  # a learned term was added to the links
+    entry: tuple[int, list[int]]  # the first product on the way, and the links' stride along each axis there
+    changed: bool  # the links are scaled or shifted before they weigh the votes
     votes_differ: bool  # each output has votes of its own, unlike the values of attention
     offset: int
     factors: list[Factor]
 
 
-def find_sum(flow: OpGraph, links: int, normalised: Span) -> WeightedSum | None:
+def find_sum(graph: OpGraph, links: int, normalised: Span | None) -> WeightedSum | None:
     """Of several sums, such as EM's masses, means and variances, the first of those with most terms."""
-    best = max(_candidates(flow, links), key=lambda candidate: candidate[0], default=None)
+    best = max(_candidates(graph, links), key=lambda candidate: candidate[0], default=None)
     if best is None:
         return None
     _, node, position, numbers, path = best
-    votes = max(path.products, key=lambda product: (_terms(flow, product.node), flow.size(product.partner)))
-    factors = _factors(flow, node, position, numbers, normalised)
-    if 2 * prod(factor.size for factor in factors if factor.link_stride) <= flow.size(links):
+    votes = max(path.products, key=lambda product: (_terms(graph, product.node), graph.size(product.partner)))
+    factors = _factors(graph, node, position, numbers, normalised)
+    if 2 * prod(factor.size for factor in factors if factor.link_stride) <= graph.size(links):
         raise Unreadable("its values are used a slice at a time")
-    first, operands = path.products[0], flow.subscripts(votes.node)[0]
+    first, operands = path.products[0], graph.subscripts(votes.node)[0]
     strides = [int(_along(first.numbers, axis)[:2].diff().sum()) for axis in range(first.numbers.ndim)]
     others = {
         letter
-        for which, operand in enumerate(flow.nodes[votes.node].operands)
-        for letter, size in zip(operands[which], flow.nodes[operand].shape, strict=True)
+        for which, operand in enumerate(graph.nodes[votes.node].operands)
+        for letter, size in zip(operands[which], graph.nodes[operand].shape, strict=True)
         if which != votes.position and size > 1
     }
     own = zip(operands[votes.position], votes.numbers.shape, strict=True)
     return WeightedSum(
         node=node,
         product=votes.node,
-        weights=flow.nodes[votes.node].operands[votes.position],
+        weights=graph.nodes[votes.node].operands[votes.position],
         votes=votes.partner,
         activations=[product.partner for product in path.products if product is not votes],
         between=tuple(each for each in path.nodes if each >= votes.node),
-        entry=(first.node, strides.index(normalised.stride) if normalised.stride in strides else -1),
-        shifted=any(_adds_parameter(flow, each) for each in path.nodes if each < votes.node),
+        entry=(first.node, strides),
+        changed=any(_changes_links(graph, each) for each in path.nodes if each < votes.node),
         votes_differ=all(letter in others for letter, size in own if size > 1),
         offset=int(numbers[(0,) * numbers.ndim]),
         factors=factors,
     )
 
 
-def _candidates(flow: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], int, int, Tensor, Path]]:
+def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], int, int, Tensor, Path]]:
     """Number the links, and move the numbers as the model moved the links."""
-    paths = {links: Path(torch.arange(flow.size(links), dtype=torch.int32).view(flow.nodes[links].shape))}
-    for index in range(links + 1, len(flow.nodes)):
-        node = flow.nodes[index]
-        position = next((which for which, operand in enumerate(node.operands) if operand in paths), None)
-        if position is None or not flow.size(index):
-            continue
+    paths = {links: Path(torch.arange(graph.size(links), dtype=torch.int32).view(graph.nodes[links].shape))}
+    for index in graph.reached(paths):
+        node = graph.nodes[index]
+        position = next(which for which, operand in enumerate(node.operands) if operand in paths)
         numbers, products, nodes = paths[node.operands[position]]
         nodes = (*nodes, index)
         if node.name in ops.MOVES:
-            if (moved := _moved(flow, index, paths)) is not None:
+            if (moved := _moved(graph, index, paths)) is not None:
                 paths[index] = Path(moved, products, nodes)
             continue
-        contracted = bool(products) and flow.nodes[products[-1].node].name in ops.CONTRACTIONS
+        contracted = bool(products) and graph.nodes[products[-1].node].name in ops.CONTRACTIONS
         if node.name in ops.PRODUCTS | ops.CONTRACTIONS and not contracted:
-            partners = [each for each in node.operands if flow.is_data(each) and not flow.depends(each, links)]
+            partners = [each for each in node.operands if graph.is_data(each) and not graph.depends(each, links)]
             if partners:
-                products = (*products, Product(index, position, max(partners, key=flow.size), numbers))
+                products = (*products, Product(index, position, max(partners, key=graph.size), numbers))
         multiplied_here = bool(products) and products[-1].node == index
-        if node.name in (ops.SCALINGS if products else ops.ELEMENTWISE) and not contracted:
+        if node.name in (_LINEAR if products else ops.ELEMENTWISE) and not contracted:
             paths[index] = Path(numbers.expand(node.shape), products, nodes)
-        elif (node.name in ops.SUMS and products) or (node.name in ops.CONTRACTIONS and multiplied_here):
-            operands, result = flow.subscripts(index)
+        elif ((node.name in ops.SUMS or node.adds_rows) and products) or (
+            node.name in ops.CONTRACTIONS and multiplied_here
+        ):
+            operands, result = graph.subscripts(index)
             summed = [axis for axis, letter in enumerate(operands[position]) if letter not in result]
             several = any(len(_along(numbers, axis).unique()) > 1 for axis in summed)
-            if several or _terms(flow, index) == flow.size(index):  # the second: a layer with a single input
-                yield (several, _terms(flow, index)), index, position, numbers, Path(numbers, products, nodes)
+            # A layer may have a single input, and first links may be the same for all inputs.
+            if several or _terms(graph, index) == graph.size(index) or graph.nodes[links].name == "constant":
+                yield (several, _terms(graph, index)), index, position, numbers, Path(numbers, products, nodes)
             if multiplied_here and all(numbers.shape[axis] == 1 for axis in summed):
                 paths[index] = Path(_arranged(numbers, operands[position], result).expand(node.shape), products, nodes)
 
 
-def _moved(flow: OpGraph, index: int, paths: dict[int, Path]) -> Tensor | None:
-    node = flow.nodes[index]
+def _moved(graph: OpGraph, index: int, paths: dict[int, Path]) -> Tensor | None:
+    node = graph.nodes[index]
     if any(operand not in paths for operand in node.operands):
         return None
     numbers = paths[node.operands[0]].numbers
@@ -150,8 +149,11 @@ def _moved(flow: OpGraph, index: int, paths: dict[int, Path]) -> Tensor | None:
     return node.rerun(lambda operand: paths[operand].numbers.detach())  # a new object, which transpose_ may change
 
 
-def _adds_parameter(flow: OpGraph, index: int) -> bool:
-    return flow.nodes[index].name in ("add", "radd") and any(map(flow.is_learned, flow.nodes[index].operands))
+def _changes_links(graph: OpGraph, index: int) -> bool:
+    """Whether it does more than guard against a division by zero."""
+    node = graph.nodes[index]
+    tiny = node.name in ops.ADDITIONS | ops.CLAMPS and len(node.operands) == 1
+    return node.name in ops.ELEMENTWISE and node.name != "dropout" and not tiny
 
 
 def _along(numbers: Tensor, axis: int) -> Tensor:
@@ -163,51 +165,44 @@ def _arranged(tensor: Tensor, letters: Letters, wanted: Letters) -> Tensor:
     return tensor.permute(order).reshape([tensor.shape[letters.index(x)] if x in letters else 1 for x in wanted])
 
 
-def _sizes(flow: OpGraph, index: int, first: int = 0) -> dict[Hashable, int]:
+def _sizes(graph: OpGraph, index: int, first: int = 0) -> dict[Hashable, int]:
     """The size of each letter of an operation, beginning with those of operand `first`."""
-    node, (operands, _) = flow.nodes[index], flow.subscripts(index)
+    node, (operands, _) = graph.nodes[index], graph.subscripts(index)
     sizes: dict[Hashable, int] = {}
-    for which in (first, *range(len(operands))):
-        for letter, size in zip(operands[which], flow.nodes[node.operands[which]].shape, strict=True):
+    for which in (first, *range(len(operands) * (not node.adds_rows))):
+        for letter, size in zip(operands[which], graph.nodes[node.operands[which]].shape, strict=True):
             sizes[letter] = max(size, sizes.get(letter, 1))
     return sizes
 
 
-def _terms(flow: OpGraph, index: int) -> int:
-    return prod(_sizes(flow, index).values())
+def _terms(graph: OpGraph, index: int) -> int:
+    return prod(_sizes(graph, index, -1).values())
 
 
-def locate(flow: OpGraph, index: int, spans: dict[int, Span]) -> tuple[Hashable, int] | None:
-    """The letter and inner stride that a followed axis has in an operation."""
-    operands = enumerate(flow.nodes[index].operands)
-    found = (flow.lettered(index, which, spans[operand]) for which, operand in operands if operand in spans)
-    return next(filter(None, found), None)
-
-
-def _factors(flow: OpGraph, index: int, position: int, numbers: Tensor, normalised: Span) -> list[Factor]:
-    operands, result = flow.subscripts(index)
-    batch = locate(flow, index, flow.batch)
-    low, high = normalised.stride, normalised.stride * normalised.size
+def _factors(graph: OpGraph, index: int, position: int, numbers: Tensor, normalised: Span | None) -> list[Factor]:
+    operands, result = graph.subscripts(index)
+    batch = None if graph.nodes[index].adds_rows else graph.locate(index, graph.batch)
+    low, high = (normalised.stride, normalised.stride * normalised.size) if normalised else (0, 0)
     for axis in range(numbers.ndim):
         numbers = numbers if numbers.stride(axis) else numbers.narrow(axis, 0, 1)
     factors, varying = [], []
-    for letter, size in _sizes(flow, index, position).items():
+    for letter, size in _sizes(graph, index, position).items():
         line = (
             _along(numbers, operands[position].index(letter)) if letter in operands[position] else numbers.new_zeros(1)
         )
         varies = len(line) > 1
         runs = _runs(letter, line) if varies else [Factor(letter, 1, size, 0)]
         if batch is not None and batch[0] == letter:
-            for cut in (batch[1], batch[1] * flow.batch_size):
+            for cut in (batch[1], batch[1] * graph.batch_size):
                 runs = [part for run in runs for part in _cut(run, cut, run.inner)]
         for cut in (low, high):
             runs = [part for run in runs for part in _cut(run, cut, run.link_stride)]
-        stride = span_of(flow.nodes[index].shape, result.index(letter)).stride if letter in result else 0
+        stride = span_of(graph.nodes[index].shape, result.index(letter)).stride if letter in result else 0
         factors += [
             replace(
                 run,
                 sum_stride=stride * run.inner,
-                is_batch=(letter, run.inner) == batch and run.size == flow.batch_size,
+                is_batch=(letter, run.inner) == batch and run.size == graph.batch_size,
                 normalised=low <= run.link_stride < high,
             )
             for run in runs

@@ -1,27 +1,29 @@
-"""Runs each forward pass of someone else's model on a tape, for `capture` to read and `editing` to change."""
+"""Records each forward pass of someone else's model, for `capture` to read and `editing` to change."""
 
 from __future__ import annotations
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function
 
-from routelens.capture.discover import operations as ops
-from routelens.capture.discover.layer import HOW_TO_MARK
-from routelens.capture.discover.recorder import Alter, Key, OpRecorder, tensors_in
-from routelens.capture.discover.search import Entries, LayerSearch, where
+from routelens.capture.discover.edits import Edit, StepEditor, edited, steps_by_key
+from routelens.capture.discover.gate_edits import Call, GateEditor, GatePlan, plan_gates
+from routelens.capture.discover.marks import refuse_dropped_marks
+from routelens.capture.discover.recorder import Alter, Key, OpRecorder, WatchError, tensors_in
+from routelens.capture.discover.search import Entries, LayerSearch
 from routelens.capture.discover.steps import Step
-from routelens.capture.state import preserved
+from routelens.capture.discover.trial import copied, trying_out
+from routelens.capture.discover.values import ValueStore
 from routelens.errors import InputError
 from routelens.models import CapsuleLayer
 from routelens.models.wrapping import named_modules, unwrapped
@@ -29,18 +31,30 @@ from routelens.models.wrapping import named_modules, unwrapped
 log = logging.getLogger("routelens")
 
 FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+REMEMBERED = 32  # searches and plans for each model
 
-Edit = Callable[[str, int, Tensor], Tensor]
-Reader = Callable[[LayerSearch, OpRecorder], None]
+
+class Reader(NamedTuple):
+    """Something that looks at each pass, and which values it needs."""
+
+    read: Callable[[LayerSearch, OpRecorder], None]
+    votes: bool = False
+    everything: bool = False
+    last_steps: int | None = None
+
+
+class EditPlan(NamedTuple):
+    steps: dict[Key, tuple[str, int, Step]]
+    gates: dict[Call, list[GatePlan]]
 
 
 @dataclass
 class ModelCache:
     """What is known of a model from its earlier passes. It refers to no tensor and to no module."""
 
-    surveys: deque[LayerSearch] = field(default_factory=lambda: deque(maxlen=32))
+    searches: deque[LayerSearch] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     entries: Entries = field(default_factory=dict)
-    by_setting: dict[Any, LayerSearch] = field(default_factory=dict)
+    plans: dict[Any, EditPlan] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
 
     def warn_once(self, message: str) -> None:
@@ -56,142 +70,150 @@ def cache_of(model: nn.Module) -> ModelCache:
     return _CACHES.setdefault(unwrapped(model), ModelCache())
 
 
-def search_of(model: nn.Module, tape: OpRecorder) -> LayerSearch:
-    """A pass that made the very same calls as an earlier one needs no new analysis."""
-    memory = cache_of(model)
-    survey = next((each for each in memory.surveys if each.flow.nodes == tape.nodes), None)
-    if survey is None:
-        ours = {name for name, module in named_modules(model) if isinstance(module, CapsuleLayer)}
-        known = len(memory.entries)
-        survey = LayerSearch(tape.nodes, memory.entries, ours)
-        if len(memory.entries) > known:  # earlier passes may have held links that could not be recognised then
-            memory.surveys.clear()
-        memory.surveys.appendleft(survey)
-    return survey
-
-
-def nothing_found(model: nn.Module, survey: LayerSearch) -> InputError:
-    if survey.problems:
-        return InputError(survey.problems[0])
-    name = type(unwrapped(model)).__name__
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        return InputError(f"no routing was found in {name}: TorchScript cannot be watched, so give the plain module")
-    lines = ", ".join(dict.fromkeys(where(survey.flow.nodes[index].site) for index in survey.left_out[:3]))
-    reason = f"its softmax ({lines}) is attention or a read-out" if lines else "it calls no softmax"
-    if not lines and (logs := [node.site for node in survey.flow.nodes if node.name.endswith("log_softmax")]):
-        reason = f"it calls log_softmax ({where(logs[0])}), and only a plain softmax is followed"
-    return InputError(f"no routing was found in {name}: {reason}. If it does route, {HOW_TO_MARK}")
-
-
 class ForwardWatcher:
     """Stands in for a model's `forward`. Unlike a hook, it also serves callers of `.forward` itself."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.forward = model, model.forward
-        self.readers: dict[Reader, bool] = {}  # whether each needs every tensor of the pass
+        self.model, self.cache = model, cache_of(model)
+        self.__wrapped__ = model.forward  # this name lets `inspect.signature` see the model's own arguments
+        self.readers: list[Reader] = []
         self.edits: list[Edit] = []
         self.alter: Alter | None = None  # for trials that change other tensors than links
         self.passes = 0
-        self.tape: OpRecorder | None = None
+        self.recorder: OpRecorder | None = None
+        self.continues = False  # whether the latest pass went on with the sequences of the one before
+        self._caches: list[Any] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the model outlives the block, so it is not watched."""
-        return deepcopy(self.forward, memo)
+        return deepcopy(self.__wrapped__, memo)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.tape is not None:  # a model that calls itself
-            return self.forward(*args, **kwargs)
-        planned = self._rehearsed(args, kwargs) if self.edits else None
-        tape = OpRecorder(
-            self.model, any(self.readers.values()), self.alter if planned is None else self._editor(planned)
-        )
+        if self.recorder is not None:  # a model that calls itself
+            return self.__wrapped__(*args, **kwargs)
         self.passes += 1
-        output = self._run(tape, args, kwargs)
-        survey = search_of(self.model, tape)
-        if planned is not None:
-            _refuse_bypassed_marks(survey)
-        if planned is not None and any(_plan(planned).get(key) != step for key, step in _plan(survey).items()):
+        recorder = OpRecorder(self.model, self._store(), self.alter)
+        if self.edits:
+            output, search = self._edited(recorder, args, kwargs)
+        else:
+            output, search = self._run(recorder, self.__wrapped__, args, kwargs)
+        given = _caches_in([*args, *kwargs.values()])
+        self.continues = any(each is earlier for each in given for earlier in self._caches)
+        self._caches = given + _caches_in(output.values() if isinstance(output, dict) else ())
+        with torch.no_grad(), _our_fault():
+            for reader in self.readers:
+                reader.read(search, recorder)
+        return output
+
+    def _store(self) -> ValueStore:
+        only_gates = any(each.gates and not each.layers for each in self.cache.searches)
+        limits = [reader.last_steps for reader in self.readers]
+        everything = any(reader.everything or (reader.votes and not only_gates) for reader in self.readers)
+        return ValueStore(everything, None if None in limits else max(filter(None, limits), default=None))
+
+    def _run(self, recorder: OpRecorder, forward: Any, args: Any, kwargs: Any) -> tuple[Any, LayerSearch]:
+        args, kwargs = recorder.note_inputs((args, kwargs))
+        self.recorder = recorder
+        try:
+            with _attention_in_one_piece(self.model), recorder:
+                output = forward(*args, **kwargs)
+        finally:
+            self.recorder = None
+        with _our_fault():
+            return output, self._search(recorder)
+
+    def _search(self, recorder: OpRecorder) -> LayerSearch:
+        """A pass that made the very same calls as an earlier one needs no new search."""
+        searches, entries = self.cache.searches, self.cache.entries
+        search = next((each for each in searches if each.graph.nodes == recorder.nodes), None)
+        if search is None:
+            ours = {name for name, module in named_modules(self.model) if isinstance(module, CapsuleLayer)}
+            known = len(entries)
+            search = LayerSearch(recorder.nodes, entries, ours)
+            # Earlier passes may have held links that could not be recognised then. Those with gates seldom repeat.
+            while searches and (len(entries) > known or (search.gates and len(searches) > 2)):
+                searches.pop()
+            searches.appendleft(search)
+        return search
+
+    def _edited(self, recorder: OpRecorder, args: Any, kwargs: Any) -> tuple[Any, LayerSearch]:
+        plan = self._plan(args, kwargs)
+        steps = StepEditor(plan.steps, self.edits, self.cache.warn_once)
+        gates = GateEditor(plan.gates, partial(edited, self.edits))
+        recorder.alter = lambda recorder, index, results: gates(recorder, index, steps(recorder, index, results))
+        with self._through(partial(gates.run, recorder), {name for name, _ in plan.gates}) as forward:
+            output, search = self._run(recorder, forward, args, kwargs)
+        for layer in search.layers:
+            if layer.marked:
+                refuse_dropped_marks(layer)
+        planned = {each.name for plans in plan.gates.values() for each in plans}
+        ran = steps_by_key(search, recorder.keys)
+        if any(plan.steps.get(key) != step for key, step in ran.items()) or {x.name for x in search.gates} - planned:
             raise InputError(
                 "the links cannot be replaced: the model routes in another order from one pass to the next"
             )
-        with torch.no_grad():
-            for reader in self.readers:
-                reader(survey, tape)
-        return output
+        return output, search
 
-    def _run(self, tape: OpRecorder, args: Any, kwargs: Any) -> Any:
-        args, kwargs = tape.inputs((args, kwargs))
-        self.tape = tape
-        try:
-            with _attention_in_one_piece(self.model), tape:
-                return self.forward(*args, **kwargs)
-        finally:
-            self.tape = None
-
-    def _rehearsed(self, args: Any, kwargs: Any) -> LayerSearch:
+    def _plan(self, args: Any, kwargs: Any) -> EditPlan:
         """Links are replaced before they are used, but their axes are known only afterwards: so run once ahead."""
         counts = [x for module in self.model.modules() for x in vars(module).values() if isinstance(x, int)]
         counts += [x for x in (*args, *kwargs.values()) if isinstance(x, int)]
-        setting = (*(tensor.shape for tensor in tensors_in([args, kwargs])), *counts)
-        known = cache_of(self.model).by_setting
-        if setting not in known:
-            tape = OpRecorder(self.model)
-            with preserved(self.model), torch.no_grad():
-                self._run(tape, [arg.clone() if isinstance(arg, Tensor) else arg for arg in args], kwargs)
-            if len(known) >= 32:
-                known.clear()
-            known[setting] = search_of(self.model, tape)
-        return known[setting]
+        # While text is generated, only the attention mask grows.
+        shaped = [args, {key: value for key, value in kwargs.items() if key != "attention_mask"}]
+        setting = (*(tensor.shape for tensor in tensors_in(shaped)), *counts, *self.counts_elsewhere())
+        if setting not in self.cache.plans:
+            if len(self.cache.plans) >= REMEMBERED:
+                self.cache.plans.clear()
+            self.cache.plans[setting] = self._rehearsed(args, kwargs)
+        return self.cache.plans[setting]
 
-    def _editor(self, survey: LayerSearch) -> Alter:
-        steps = {
-            survey.flow.keys[step.node]: (layer.name, number, step)
-            for layer in survey.layers
-            for number, step in enumerate(layer.steps)
-        }
-        return lambda key, tensor: self._edited(*steps[key], tensor) if key in steps else tensor
+    def counts_elsewhere(self) -> list[int]:
+        """Whole numbers in the options objects that modules hold, where an iteration count may be."""
+        held = {id(x): x for module in self.model.modules() for key, x in vars(module).items() if key[0] != "_"}
+        options = (x if isinstance(x, dict) else getattr(x, "__dict__", {}) for x in held.values() if not callable(x))
+        return [value for each in options for value in each.values() if isinstance(value, int)]
 
-    def _edited(self, name: str, number: int, step: Step, tensor: Tensor) -> Tensor:
-        if step.chosen is not None:
-            raise InputError(f"the links of {name} cannot be replaced: it picks its experts before its softmax")
-        links = step.layout.read(tensor).clone()
-        for edit in self.edits:
-            links = edit(name, number, links)
-            if links.shape != step.layout.shape:
-                raise InputError(f"an edit of {name} gave the shape {list(links.shape)}, not {list(step.layout.shape)}")
-        edited = step.layout.write(tensor, links)
-        shared = not all(span.stride or span.size == 1 for span in step.layout.spans)
-        if shared and not torch.allclose(step.layout.read(edited), links.to(torch.float32), rtol=1e-2, equal_nan=True):
-            cache_of(self.model).warn_once(
-                f"{name} keeps one set of links for all images or positions at some steps; "
-                "there, the replacement for the first one serves for all"
-            )
-        return edited
+    def _rehearsed(self, args: Any, kwargs: Any) -> EditPlan:
+        recorder = OpRecorder(self.model, alter=lambda recorder, index, results: results)
+        calls: dict[Call, range] = {}
+        counts: Counter[str] = Counter()
 
+        def noted(name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            call, start = (name, counts[name]), len(recorder.nodes)
+            counts[name] += 1
+            output = forward(*args, **kwargs)
+            calls[call] = range(start, len(recorder.nodes))
+            return output
 
-def _refuse_bypassed_marks(survey: LayerSearch) -> None:
-    """In an edited pass, `mark` returns other links than it was given. The model must go on with those."""
-    flow, marked = survey.flow, [layer for layer in survey.layers if layer.kind == "mark"]
-    if not marked:
-        return
-    products = [index for index, node in enumerate(flow.nodes) if node.name in ops.PRODUCTS | ops.CONTRACTIONS]
-    factors = {flow.original(each) for index in products for each in flow.nodes[index].operands}
-    for layer in marked:
-        for node in (step.node for step in layer.steps):
-            given = flow.original(flow.nodes[node].operands[0])
-            if given in factors and not any(flow.depends(each, node) for each in products):
-                raise InputError(
-                    f"the replaced links of {layer.name!r} were never used: the model drops what the mark at "
-                    f"{where(flow.nodes[node].site)} returns; write c = routelens.mark(c) before c is used"
-                )
+        # Torch's own layers hold no gate, and its attention layers must stay in one piece.
+        names = {x for x, module in named_modules(self.model) if not x or type(module) not in FUSED}
+        with trying_out(self.model), torch.no_grad(), self._through(noted, names) as forward:
+            search = self._run(recorder, forward, *copied((args, kwargs), self.model))[1]
+        return EditPlan(steps_by_key(search, recorder.keys), plan_gates(search.gates, calls))
+
+    @contextmanager
+    def _through(self, wrapper: Callable[..., Any], names: set[str]) -> Iterator[Callable[..., Any]]:
+        """Have the named modules called as `wrapper(name, module, forward, ...)`. Yields the model's `forward`."""
+        with ExitStack() as stack:
+            for name, module in named_modules(self.model):
+                if name and name in names:
+                    stack.enter_context(_forward_replaced(module, partial(wrapper, name, module, module.forward)))
+            yield partial(wrapper, "", self.model, self.__wrapped__) if "" in names else self.__wrapped__
 
 
-def _plan(survey: LayerSearch) -> dict[Key, tuple[str, int, Any]]:
-    return {
-        survey.flow.keys[step.node]: (layer.name, number, step.layout)
-        for layer in survey.layers
-        for number, step in enumerate(layer.steps)
-    }
+def _caches_in(values: Iterable[Any]) -> list[Any]:
+    """Language models pass on what they know of the tokens so far in one object, of a class such as DynamicCache."""
+    return [each for each in values if type(each).__name__.endswith("Cache")]
+
+
+@contextmanager
+def _our_fault() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise WatchError(error) from error
 
 
 @contextmanager

@@ -20,6 +20,11 @@ def _shape(context: click.Context, option: click.Parameter, text: str | None) ->
     return sizes
 
 
+def _as_row(finding: Any) -> dict[str, Any]:
+    patch = finding.patch and {"file": finding.patch.site[0], "line": finding.patch.site[1], "code": finding.patch.code}
+    return {name: getattr(finding, name) for name in FIELDS} | {"patch": patch}
+
+
 @click.command("check")
 @options.together(options.model_options, options.data_options, options.json_option)
 @click.option("--input-shape", callback=_shape, help="Use random inputs of this shape, such as 1152,8, and no data.")
@@ -49,7 +54,7 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
 
     click.echo("\n  ".join([caption, *findings.layers]), err=as_json)
     if as_json:
-        click.echo(json.dumps([{name: getattr(each, name) for name in FIELDS} for each in findings], indent=2))
+        click.echo(json.dumps([_as_row(each) for each in findings], indent=2))
     else:
         click.echo("".join(f"\n{finding}\n" for finding in findings))
     for note in findings.notes:

@@ -1,0 +1,205 @@
+"""The gate of a mixture of experts: a learned map scores the experts, and weights from that scale their outputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from routelens.capture.discover import operations as ops, shares
+from routelens.capture.discover.graph import OpGraph, Span, Unreadable, place, span_of, span_over
+from routelens.capture.discover.layout import Layout
+from routelens.capture.discover.numbering import Numbering
+from routelens.capture.discover.operations import NORMALISED, SHARES, Site
+from routelens.capture.discover.sums import find_sum
+from routelens.capture.trace import LayerTrace
+
+Paths = dict[int, list[int]]  # for each weighed product, the nodes that its weights went through
+
+
+@dataclass
+class Gate:
+    graph: OpGraph
+    scores: int  # the node with a score for each token and expert
+    experts: Span  # in that node
+    paths: Paths  # of the products that scale the experts' outputs
+    layout: Layout
+    kind: str = "experts"
+    name: str = ""
+
+    @property
+    def path(self) -> list[int]:
+        return next(iter(self.paths.values()))
+
+    @property
+    def start(self) -> int:
+        """The first node that makes weights of the scores."""
+        return next(each for each in self.path if self.graph.nodes[each].flags & SHARES)
+
+    @property
+    def owner(self) -> str:
+        """The module that starts to make the weights, or the one around it that then picks among them."""
+        nodes = [self.graph.nodes[each] for each in self.path]
+        first = next((node.owner for node in nodes if node.owner is not None), "")
+        picker = next((node.owner for node in nodes if node.name == "gather"), None)
+        return picker if picker and first.startswith(f"{picker}.") else first
+
+    @property
+    def dense_weights(self) -> int | None:
+        """If the gate uses no indices of experts, the last node with a weight for every token and expert."""
+        graph, last = self.graph, max(self.paths)
+        choices = (x for x in range(self.scores, last) if graph.nodes[x].name in ops.CHOICES and graph.nodes[x].is_mask)
+        gathers = any(graph.nodes[each].name in ops.GATHERS | ops.CHOICES for each in self.path)
+        if gathers or any(graph.users[x] and graph.depends(x, self.scores) and graph.depends(last, x) for x in choices):
+            return None
+        whole = [each for each in self.path if graph.size(each) == graph.size(self.scores) and each >= self.start]
+        return whole[-1] if whole else None
+
+    def read(self, values: Mapping[int, Tensor]) -> LayerTrace:
+        weights = [weights_node(self.graph.nodes, path) for path in self.paths.values()]
+        numbering = Numbering(self.graph.nodes, values, self.scores, values[weights[0]].device)
+        links = self.layout.read(applied_weights(numbering, weights).detach())
+        return LayerTrace([links], probabilities=self._probabilities(numbering), kind=self.kind)
+
+    def _probabilities(self, numbering: Numbering) -> Tensor | None:
+        """The scores as they were before any choice. If the softmax or sigmoid comes later, it is applied to all."""
+        nodes, values = self.graph.nodes, numbering.values
+        cut = next((n for n, each in enumerate(self.path) if n and _picks(self.graph, each)), len(self.path))
+        before = self.path[:cut]
+        made = [each for each in before if nodes[each].flags & NORMALISED or nodes[each].name in ops.SIGMOIDS]
+        index = next((each for each in (*made[:1], *before[::-1]) if each in values), None)
+        if index is None:
+            return None
+        whole = self.layout.read(_by_score(numbering, [index], -torch.inf).detach())
+        later = [nodes[each].name for each in self.path[cut:] if not made]
+        function = next((name for name in later if name in ops.SOFTMAXES | ops.SIGMOIDS | {"log_sigmoid"}), None)
+        if function is None:
+            return whole if whole.isfinite().all() else whole.nan_to_num(torch.nan, torch.inf, 0.0)
+        return whole.softmax(-1) if function in ops.SOFTMAXES else whole.sigmoid()
+
+
+def weights_node(nodes: shares.Nodes, path: list[int]) -> int:
+    """The weights as they are applied, before any copies of them are made or several are added up."""
+    for index, earlier in zip(path[::-1], path[-2::-1], strict=False):
+        node = nodes[index]
+        only_moved = node.name in ops.COPIES | ops.PERMUTES | {"unsqueeze", "view", "reshape", "contiguous", "sum"}
+        widened = node.name == "getitem" and len(node.operands) == 1 and node.size == nodes[earlier].size
+        if not (only_moved or widened) or not nodes[earlier].flags & SHARES:
+            return index
+    return path[0]
+
+
+def applied_weights(numbering: Numbering, weights: list[int]) -> Tensor:
+    """In the shape of the scores, what each was applied as. An expert that did not run for a token gets 0."""
+    by_line: dict[Site, list[int]] = defaultdict(list)
+    for index in dict.fromkeys(weights):
+        by_line[numbering.nodes[index].site].append(index)
+    first, *others = (_by_score(numbering, each) for each in by_line.values())
+    for other in others:  # a weight that two lines apply is still one weight
+        first = torch.where(first != 0, first, other)
+    return first
+
+
+def _by_score(numbering: Numbering, indices: list[int], missing: float = 0.0) -> Tensor:
+    scores = numbering.nodes[numbering.scores]
+    values = torch.cat([numbering.values[each].flatten() for each in indices])
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    if missing and values.numel() == scores.size and all(numbering.keeps_order(each) for each in indices):
+        return values.view(scores.shape)
+    numbers = torch.cat([numbering.of(each).flatten() for each in indices])
+    start = values.new_full((scores.size + 1,), missing)
+    return (start.scatter(0, numbers, values) if missing else start.index_add(0, numbers, values))[1:].view(
+        scores.shape
+    )
+
+
+def _picks(graph: OpGraph, index: int) -> bool:
+    node = graph.nodes[index]
+    masks = node.name in ops.PRODUCTS | {"einsum"} and any(graph.nodes[each].is_mask for each in node.operands)
+    indexed = node.name == "getitem" and len(node.operands) > 1
+    return masks or indexed or node.name in ops.CHOICES | ops.GATHERS | ops.MASKINGS | ops.SCATTERS
+
+
+def find_gate(graph: OpGraph, scores: int, paths: Paths) -> Gate | None:
+    """`paths` all start at `scores`."""
+    shape = graph.nodes[scores].shape
+    axes = [x for x in range(len(shape)) if shape[x] > 1 and graph.holders(scores, span_of(shape, x)) == {"weights"}]
+    if not graph.is_data(scores) or (learned := span_over(shape, axes)) is None:
+        return None
+    # All that one line does is alike, so its first product speaks for it.
+    first_at = {graph.nodes[product].site: product for product in reversed(paths)}
+    along = {site: _experts_axis(graph, paths, product, learned) for site, product in first_at.items()}
+    mixing = {product: path for product, path in paths.items() if along[graph.nodes[product].site]}
+    broad = {product: path for product, path in mixing.items() if graph.size(product) > graph.size(path[-1])}
+    experts = next(filter(None, along.values()), None)
+    if experts is None:
+        return None
+    # Soft MoE also fills each slot with a mean of the tokens, by another softmax of the same scores.
+    others = {x for product, path in paths.items() if product not in mixing for x in path}
+    slots = any(graph.nodes[x].name in ops.SOFTMAXES for x in others.difference(*mixing.values()))
+    layout = _layout(graph, scores, experts)
+    return Gate(graph, scores, experts, broad or mixing, layout, "slots" if slots else "experts")
+
+
+def _experts_axis(graph: OpGraph, paths: Paths, product: int, learned: Span) -> Span | None:
+    """The experts' axis in the scores, if this product scales the output of experts."""
+    nodes, path = graph.nodes, paths[product]
+    scores = path[0]
+    others = [each for each in nodes[product].operands if each != path[-1]]
+    outputs = max(filter(graph.is_data, others), key=graph.size, default=None)
+    if outputs is None:
+        return None
+    sparse = any(nodes[each].name in ops.CHOICES | ops.GATHERS for each in path[1:])
+    # One einsum may both run the experts and mix them.
+    made_by = graph.maker(product if any(map(graph.is_learned, others)) else outputs, path[-1])
+    are_experts = made_by not in (graph.maker(scores), frozenset())
+    pooled = graph.depends(scores, graph.original(outputs)) and not any(map(graph.is_learned, others))
+    if not (sparse and graph.size(product) > graph.size(path[-1])) and (pooled or not are_experts):
+        return None
+    for earlier, index in pairwise(path):
+        if (axis := _compared_along(graph, index)) is not None:
+            span = graph.traced_back(earlier, axis, scores)
+            within = span and span.size > 1 and learned.stride <= span.stride < learned.stride * learned.size
+            # Each expert may also choose its tokens.
+            return span if within else learned if sparse and (span is None or nodes[index].name == "topk") else None
+    # Nothing makes the experts compete, as under a sigmoid. Only their sum tells this gate from other scalings.
+    in_a_loop = len(paths) > 1 and any(graph.size(each) * learned.size == graph.size(scores) for each in path)
+    return learned if in_a_loop or _adds_up_experts(graph, path, outputs, learned) else None
+
+
+def _compared_along(graph: OpGraph, index: int) -> Span | None:
+    """The axis along which a node normalises or chooses, in its operand."""
+    node = graph.nodes[index]
+    shape = graph.nodes[node.operands[0]].shape
+    if total := shares.divisor_of(graph.nodes, node):
+        return span_over(shape, ops.reduced_axes(total, len(shape)))
+    compares = node.name in ops.SOFTMAXES | ops.CHOICES | {"log_softmax", "gather", "take_along_dim"}
+    axis = ops.axis_of(node, len(shape)) if compares else None
+    return None if axis is None else span_of(shape, axis)
+
+
+def _adds_up_experts(graph: OpGraph, path: list[int], outputs: int, learned: Span) -> bool:
+    start = next(each for each in path if graph.nodes[each].flags & SHARES)
+    axis = graph.follow({path[0]: learned}, start).get(start)
+    stacked = graph.nodes[graph.original(outputs)].name in ("stack", "cat")
+    with suppress(Unreadable):
+        if axis and (stacked or graph.nodes[start].name in ops.SIGMOIDS) and (total := find_sum(graph, start, axis)):
+            return any(factor.normalised and not factor.sum_stride for factor in total.factors)
+    return False
+
+
+def _layout(graph: OpGraph, scores: int, experts: Span) -> Layout:
+    """[batch, tokens, experts]. Tokens that the batch cannot be followed to count as one example."""
+    batch = graph.batch.get(scores)
+    if batch is None or not place(batch, graph.nodes[scores].shape) or batch.stride == experts.stride:
+        batch = Span(1, 0)
+    tokens, stride = [], 1
+    for span in sorted([experts, *[batch] * bool(batch.stride), Span(1, graph.size(scores))], key=lambda x: x.stride):
+        tokens.append(Span(span.stride // stride, stride))
+        stride = span.stride * span.size
+    return Layout.of(batch, [], tokens[::-1], [experts])

@@ -1,0 +1,122 @@
+"""Which tensors may be links, judged call by call while the model runs.
+
+A tensor holds SHARES if it comes from an operation that makes weights, such as a softmax, a sigmoid or a top-k choice,
+and has only been rearranged, masked or rescaled since. It is NORMALISED if one of those steps made it sum to 1.
+A product of shares and something at least as large that comes from the input is WEIGHED: a weighted sum starts there.
+"""
+
+from collections.abc import Sequence
+
+from routelens.capture.discover import operations as ops
+from routelens.capture.discover.operations import CONTINUOUS, NORMALISED, SHARES, WEIGHED, WEIGHTS, Node
+
+Nodes = Sequence[Node]
+
+POSITIVE = ops.SIGMOIDS | {"exp", "relu", "softplus", "clamp", "clamp_min"}
+PICKS = frozenset({"topk", "sort", "max", "gather", "take_along_dim"})
+NORMALISERS = ops.SOFTMAXES | {"mark", "constant"}
+MULTIPLYING = ops.PRODUCTS | ops.MATMULS | {"einsum", "tensordot", "linalg_vecdot"}
+# An operation that is in neither set makes no shares and passes none on.
+SOURCES = POSITIVE | PICKS | NORMALISERS | ops.DIVISIONS | ops.MASKINGS | {"normalize", "getitem"}
+_PASSING = ops.MOVES | ops.ELEMENTWISE | ops.GATHERS | ops.SCATTERS | ops.REDUCTIONS | SOURCES | {"pad", "log_softmax"}
+
+
+def share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
+    """The flags of a new node of real numbers. `inherited` are the SHARES and NORMALISED of its operands."""
+    name = node.name
+    if name in NORMALISERS or divisor_of(nodes, node):
+        return SHARES | NORMALISED
+    if not inherited:
+        by_indices = name == "getitem" and len(node.operands) > 2  # scores[rows, chosen]
+        by_rank = name in ops.MASKINGS and any(nodes[x].is_mask and nodes[x].flags & WEIGHTS for x in node.operands)
+        return SHARES if name in POSITIVE or name in PICKS or by_indices or by_rank else 0
+    own = weights_of(nodes, node)
+    others = [nodes[each] for each in node.operands if each != own and nodes[each].flags & CONTINUOUS]
+    if name in MULTIPLYING and name not in ops.PRODUCTS:
+        masked = all(nodes[each].is_mask for each in node.operands if each != own)
+        return WEIGHED if others else inherited if masked and name == "einsum" else 0
+    if name in ops.PRODUCTS and others and node.size > nodes[own].size and others[0].size > nodes[own].size:
+        if (
+            others[0].flags & SHARES
+            and path_to(nodes, own)[0] == path_to(nodes, node.operands[node.operands[0] == own])[0]
+        ):
+            return inherited  # they are rescaled by their own sums
+        # Of two sets of normalised shares, the smaller may be a gate's weights or the activations of links.
+        return WEIGHED | (inherited if others[0].flags & NORMALISED and others[0].size == node.size else 0)
+    divided = name in ops.DIVISIONS and own == node.operands[0]
+    if (
+        name in ops.ELEMENTWISE
+        and not divided
+        and any(x.size >= nodes[own].size and not x.flags & SHARES for x in others)
+    ):
+        # A sigmoid times something of its own size is the activation function of a layer.
+        return WEIGHED if name in ops.PRODUCTS and inherited & NORMALISED else 0
+    return inherited if name in _PASSING else 0
+
+
+def weights_of(nodes: Nodes, product: Node) -> int:
+    """The operand that weighs the others: normalised shares before other shares, then the smallest."""
+    shares = [each for each in product.operands if nodes[each].flags & SHARES]
+    return shares[0] if len(shares) == 1 else min(shares, key=lambda x: (~nodes[x].flags & NORMALISED, nodes[x].size))
+
+
+def divisor_of(nodes: Nodes, node: Node) -> Node | None:
+    """If a node divides values by their own sum or range, the operation that takes it. A length is no such sum."""
+    if node.name == "normalize":
+        return node if (node.kwargs or {}).get("p") == 1 else None
+    if node.name not in ops.DIVISIONS or len(node.operands) != 2:
+        return None
+    total = nodes[node.operands[1]]
+    while total.operands and not total.reduces and (total.name in _KEEP_SUMS or total.name == "max"):
+        total = nodes[total.operands[0]]
+    if not total.reduces or total.name not in ("sum", "max", "amax"):
+        return None
+    terms = nodes[total.operands[0]]
+    if terms.size != node.size or total.size >= node.size or terms.flags & WEIGHED or squared(terms) is not None:
+        return None
+    return total if _made_from(nodes, total.operands[0]) & _made_from(nodes, node.operands[0]) else None
+
+
+def _made_from(nodes: Nodes, index: int) -> set[int]:
+    """The last few nodes that it came from. In exp(b) / exp(b).sum(), the two are different nodes."""
+    return set(path_to(nodes, index, limit=4))
+
+
+_KEEP_SUMS = ops.RESHAPES | ops.COPIES | ops.ADDITIONS | ops.CLAMPS | {"sub", "getitem"}
+
+
+def squared(node: Node) -> int | None:
+    """What this node is the square of."""
+    if node.name == "square" or (node.name == "pow" and node.args[1:] == (2,) and len(node.operands) == 1):
+        return node.operands[0]
+    twice = node.name in ops.PRODUCTS and len(node.operands) == 2 and len(set(node.operands)) == 1
+    return node.operands[0] if twice else None
+
+
+def source_of(nodes: Nodes, index: int) -> int | None:
+    """The operand that a node's values come from, element by element; a mask or a divisor is not it."""
+    node = nodes[index]
+    if node.name not in _PASSING or node.name in ("mean", "constant") or not node.operands:
+        return None
+    if node.name in ops.ELEMENTWISE or node.name in ops.SCATTERS or node.name in ("cat", "concat", "stack"):
+        shares = [each for each in node.operands if nodes[each].flags & SHARES] if node.flags & SHARES else []
+        scores = [each for each in node.operands if nodes[each].flags & CONTINUOUS]
+        if node.name in ops.DIVISIONS and (shares or scores)[:1] == [node.operands[0]]:
+            return node.operands[0]
+        if not shares and node.name not in ops.ELEMENTWISE and len(scores) != 1:
+            return None
+        return max(shares or scores or node.operands, key=lambda x: (nodes[x].size, nodes[x].flags & NORMALISED))
+    return node.operands[0] if node.flags & SHARES or not (node.reduces or node.name in ops.GATHERS) else None
+
+
+def path_to(nodes: Nodes, index: int, limit: int | None = None) -> list[int]:
+    """The nodes that some weights went through, from the scores that they started as, or the last `limit` of them."""
+    path = [index]
+    while len(path) != limit:
+        node = nodes[path[-1]]
+        by_einsum = node.name == "einsum" and node.flags & SHARES
+        source = weights_of(nodes, node) if by_einsum else source_of(nodes, path[-1])
+        if source is None or (node.name == "getitem" and len(node.operands) > 1 and not node.flags & SHARES):
+            break
+        path.append(source)
+    return path[::-1]
