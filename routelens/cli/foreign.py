@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from routelens.capture.discover.recorder import LIBRARIES
+from routelens.capture.discover.calls import LIBRARIES
 from routelens.capture.wrappers import Adapted
 from routelens.cli.weights import load_weights
 from routelens.data.transforms import fitted

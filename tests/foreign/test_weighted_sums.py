@@ -437,7 +437,7 @@ def test_a_cast_to_a_tensor_class():
     assert_captured_and_editable(model, torch.randn(3, N, N))
 
 
-@pytest.mark.parametrize("broken", ["share_flags", "path_to"])
+@pytest.mark.parametrize("broken", ["flags_of", "path_to"])
 def test_our_own_failure_is_not_blamed_on_the_model(monkeypatch, broken):
     monkeypatch.setattr(shares, broken, lambda *arguments, **options: 1 / 0)
     with pytest.raises(JobError, match=r"ZeroDivisionError.*fault in routelens and not in the model"):

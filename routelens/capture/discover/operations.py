@@ -49,8 +49,11 @@ FILLS = _names(
 )
 LIKES = _names("view_as reshape_as expand_as type_as to")
 
-# A node's flags. The first four say what it was made from; see `shares` for the others.
-DATA, WEIGHTS, CONTINUOUS, DISCRETE, SHARES, NORMALISED, WEIGHED = (1 << bit for bit in range(7))
+# A node's flags. The first four say what it was made from.
+DATA, WEIGHTS = 1, 2  # the model's inputs; its parameters
+CONTINUOUS, DISCRETE = 4, 8  # real numbers that depend on the inputs; truth values or whole numbers
+WHOLE = 16  # it holds truth values or whole numbers itself
+SHARES, NORMALISED, WEIGHED = 32, 64, 128  # see `shares`
 
 Letters = tuple[Hashable, ...]  # a name for each axis of a tensor
 Site = tuple[str, int]  # file and line

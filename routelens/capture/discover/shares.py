@@ -6,9 +6,22 @@ A product of shares and something at least as large that comes from the input is
 """
 
 from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
 
 from routelens.capture.discover import operations as ops
-from routelens.capture.discover.operations import CONTINUOUS, NORMALISED, SHARES, WEIGHED, WEIGHTS, Node
+from routelens.capture.discover.operations import (
+    CONTINUOUS,
+    DATA,
+    DISCRETE,
+    NORMALISED,
+    SHARES,
+    WEIGHED,
+    WEIGHTS,
+    WHOLE,
+    Node,
+)
 
 Nodes = Sequence[Node]
 
@@ -18,11 +31,37 @@ NORMALISERS = ops.SOFTMAXES | {"mark", "constant"}
 MULTIPLYING = ops.PRODUCTS | ops.MATMULS | {"einsum", "tensordot", "linalg_vecdot"}
 # An operation that is in neither set makes no shares and passes none on.
 SOURCES = POSITIVE | PICKS | NORMALISERS | ops.DIVISIONS | ops.MASKINGS | {"normalize", "getitem"}
+_DIVIDING = ops.DIVISIONS | {"normalize"}
+_KEEP_SUMS = ops.RESHAPES | ops.COPIES | ops.ADDITIONS | ops.CLAMPS | {"sub", "getitem"}
 _PASSING = ops.MOVES | ops.ELEMENTWISE | ops.GATHERS | ops.SCATTERS | ops.REDUCTIONS | SOURCES | {"pad", "log_softmax"}
 
 
-def share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
-    """The flags of a new node of real numbers. `inherited` are the SHARES and NORMALISED of its operands."""
+def flags_of(nodes: Nodes, name: str, tensor: Tensor, fields: tuple[Any, ...]) -> int:
+    """The flags of a new node. `fields` are its operands and the further fields of `Node`."""
+    flags = 0
+    for operand in fields[0]:
+        flags |= nodes[operand].flags
+    if not tensor.is_floating_point():
+        return flags & (DATA | WEIGHTS) | DISCRETE | WHOLE
+    inherited = flags & (SHARES | NORMALISED)
+    flags &= DATA | WEIGHTS | CONTINUOUS | DISCRETE
+    if flags & (DATA | CONTINUOUS) == DATA and _looks_up(nodes, name, fields[0]):
+        flags |= CONTINUOUS
+    if inherited or name in SOURCES:
+        flags |= _share_flags(nodes, Node(name, tensor.shape, 0, *fields), inherited)
+    return flags
+
+
+def _looks_up(nodes: Nodes, name: str, operands: tuple[int, ...]) -> bool:
+    """Whether it turns tokens or pixels into learned vectors."""
+    table = nodes[operands[0]]
+    by_rows = name in ("getitem", "index_select") and table.flags & WEIGHTS and len(table.shape) > 1
+    learned = any(nodes[each].flags & (DATA | WEIGHTS) == WEIGHTS for each in operands)
+    return learned and bool(by_rows or name in ops.CONTRACTIONS or name.startswith("embedding"))
+
+
+def _share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
+    """`inherited` are the SHARES and NORMALISED of its operands."""
     name = node.name
     if name in NORMALISERS or divisor_of(nodes, node):
         return SHARES | NORMALISED
@@ -30,6 +69,8 @@ def share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
         by_indices = name == "getitem" and len(node.operands) > 2  # scores[rows, chosen]
         by_rank = name in ops.MASKINGS and any(nodes[x].is_mask and nodes[x].flags & WEIGHTS for x in node.operands)
         return SHARES if name in POSITIVE or name in PICKS or by_indices or by_rank else 0
+    if len(node.operands) == 1 or name in ops.MOVES:
+        return inherited if name in _PASSING else 0
     own = weights_of(nodes, node)
     others = [nodes[each] for each in node.operands if each != own and nodes[each].flags & CONTINUOUS]
     if name in MULTIPLYING and name not in ops.PRODUCTS:
@@ -62,9 +103,11 @@ def weights_of(nodes: Nodes, product: Node) -> int:
 
 def divisor_of(nodes: Nodes, node: Node) -> Node | None:
     """If a node divides values by their own sum or range, the operation that takes it. A length is no such sum."""
+    if node.name not in _DIVIDING:
+        return None
     if node.name == "normalize":
         return node if (node.kwargs or {}).get("p") == 1 else None
-    if node.name not in ops.DIVISIONS or len(node.operands) != 2:
+    if len(node.operands) != 2:
         return None
     total = nodes[node.operands[1]]
     while total.operands and not total.reduces and (total.name in _KEEP_SUMS or total.name == "max"):
@@ -80,9 +123,6 @@ def divisor_of(nodes: Nodes, node: Node) -> Node | None:
 def _made_from(nodes: Nodes, index: int) -> set[int]:
     """The last few nodes that it came from. In exp(b) / exp(b).sum(), the two are different nodes."""
     return set(path_to(nodes, index, limit=4))
-
-
-_KEEP_SUMS = ops.RESHAPES | ops.COPIES | ops.ADDITIONS | ops.CLAMPS | {"sub", "getitem"}
 
 
 def squared(node: Node) -> int | None:

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from routelens.capture.discover.edits import Edit, StepEditor, edited, steps_by_key
+from routelens.capture.discover.focus import Focus, FocusedRecorder
 from routelens.capture.discover.gate_edits import Call, GateEditor, GatePlan, plan_gates
 from routelens.capture.discover.marks import refuse_dropped_marks
+from routelens.capture.discover.operations import where
 from routelens.capture.discover.recorder import Alter, Key, OpRecorder, WatchError, tensors_in
 from routelens.capture.discover.search import Entries, LayerSearch
 from routelens.capture.discover.steps import Step
@@ -55,7 +57,12 @@ class ModelCache:
     searches: deque[LayerSearch] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     entries: Entries = field(default_factory=dict)
     plans: dict[Any, EditPlan] = field(default_factory=dict)
+    focuses: dict[Any, Focus] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
+
+    @property
+    def has_only_gates(self) -> bool:
+        return any(each.gates and not each.layers for each in self.searches)
 
     def warn_once(self, message: str) -> None:
         if message not in self.said:
@@ -92,11 +99,19 @@ class ForwardWatcher:
         if self.recorder is not None:  # a model that calls itself
             return self.__wrapped__(*args, **kwargs)
         self.passes += 1
-        recorder = OpRecorder(self.model, self._store(), self.alter)
+        store, setting = self._store(), self._setting(args, kwargs) if self.cache.has_only_gates else None
+        focus = None if store.everything or self.edits else self.cache.focuses.get(setting)
+        recorder = (
+            FocusedRecorder(self.model, store, self.alter, focus)
+            if focus
+            else OpRecorder(self.model, store, self.alter)
+        )
         if self.edits:
             output, search = self._edited(recorder, args, kwargs)
         else:
             output, search = self._run(recorder, self.__wrapped__, args, kwargs)
+        if focus is None and not self.edits and Focus.suits(search):
+            self.cache.focuses[setting or self._setting(args, kwargs)] = Focus(search)
         given = _caches_in([*args, *kwargs.values()])
         self.continues = any(each is earlier for each in given for earlier in self._caches)
         self._caches = given + _caches_in(output.values() if isinstance(output, dict) else ())
@@ -106,9 +121,10 @@ class ForwardWatcher:
         return output
 
     def _store(self) -> ValueStore:
-        only_gates = any(each.gates and not each.layers for each in self.cache.searches)
         limits = [reader.last_steps for reader in self.readers]
-        everything = any(reader.everything or (reader.votes and not only_gates) for reader in self.readers)
+        everything = any(
+            reader.everything or (reader.votes and not self.cache.has_only_gates) for reader in self.readers
+        )
         return ValueStore(everything, None if None in limits else max(filter(None, limits), default=None))
 
     def _run(self, recorder: OpRecorder, forward: Any, args: Any, kwargs: Any) -> tuple[Any, LayerSearch]:
@@ -124,6 +140,13 @@ class ForwardWatcher:
 
     def _search(self, recorder: OpRecorder) -> LayerSearch:
         """A pass that made the very same calls as an earlier one needs no new search."""
+        if isinstance(recorder, FocusedRecorder):
+            if recorder.unseen:
+                self.cache.focuses.clear()
+                self.cache.warn_once(
+                    f"the line {where(recorder.unseen)} ran for the first time; if it routes, it is captured from the next pass on"
+                )
+            return recorder.focus.search(recorder.nodes)
         searches, entries = self.cache.searches, self.cache.entries
         search = next((each for each in searches if each.graph.nodes == recorder.nodes), None)
         if search is None:
@@ -156,22 +179,23 @@ class ForwardWatcher:
 
     def _plan(self, args: Any, kwargs: Any) -> EditPlan:
         """Links are replaced before they are used, but their axes are known only afterwards: so run once ahead."""
-        counts = [x for module in self.model.modules() for x in vars(module).values() if isinstance(x, int)]
-        counts += [x for x in (*args, *kwargs.values()) if isinstance(x, int)]
         # While text is generated, only the attention mask grows.
         shaped = [args, {key: value for key, value in kwargs.items() if key != "attention_mask"}]
-        setting = (*(tensor.shape for tensor in tensors_in(shaped)), *counts, *self.counts_elsewhere())
+        setting = (self._setting(args, kwargs), *(tensor.shape for tensor in tensors_in(shaped)))
         if setting not in self.cache.plans:
             if len(self.cache.plans) >= REMEMBERED:
                 self.cache.plans.clear()
             self.cache.plans[setting] = self._rehearsed(args, kwargs)
         return self.cache.plans[setting]
 
-    def counts_elsewhere(self) -> list[int]:
-        """Whole numbers in the options objects that modules hold, where an iteration count may be."""
-        held = {id(x): x for module in self.model.modules() for key, x in vars(module).items() if key[0] != "_"}
-        options = (x if isinstance(x, dict) else getattr(x, "__dict__", {}) for x in held.values() if not callable(x))
-        return [value for each in options for value in each.values() if isinstance(value, int)]
+    def _setting(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        """What may decide which lines a pass runs: the kinds of arguments, and every count or switch of the model."""
+        held = [x for module in self.model.modules() for key, x in vars(module).items() if key[0] != "_"]
+        objects = {id(x): x if isinstance(x, dict) else getattr(x, "__dict__", {}) for x in held if not callable(x)}
+        held += [value for options in objects.values() for value in options.values()]
+        given = [*args, *kwargs.values()]
+        kinds = [(x.ndim, x.shape[:1]) if isinstance(x, Tensor) else type(x) for x in given]
+        return (*kwargs, *kinds, *(x for x in held + given if isinstance(x, int | str)))
 
     def _rehearsed(self, args: Any, kwargs: Any) -> EditPlan:
         recorder = OpRecorder(self.model, alter=lambda recorder, index, results: results)

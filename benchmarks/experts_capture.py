@@ -1,0 +1,80 @@
+"""What watching, analysing and checking add to a mixture of experts. Prints a table of docs/your-model.md.
+
+python benchmarks/experts_capture.py [--rounds 7]
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import transformers
+from harness import hardware, markdown
+from torch import Tensor, nn
+
+import routelens
+
+VOCABULARY = 1000
+
+
+def build(kernel: str, width: int) -> nn.Module:
+    """OLMoE with 8 layers of 64 experts, of which each token takes 8."""
+    config = transformers.OlmoeConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=width // 2,
+        num_hidden_layers=8,
+        num_attention_heads=4,
+        num_experts=64,
+        num_experts_per_tok=8,
+        eos_token_id=None,
+        use_cache=False,
+        experts_implementation=kernel,
+    )
+    return transformers.OlmoeForCausalLM(config).eval()
+
+
+def captured(model: nn.Module, batches: list[Tensor]) -> None:
+    with routelens.capture(model):
+        for batch in batches:
+            model(batch)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+@torch.no_grad()
+def cost(model: nn.Module, rounds: int) -> dict[str, object]:
+    """Every round has other tokens, so that the experts get other shares of them."""
+    times: dict[str, list[float]] = {"alone": [], "capture": [], "entropy": [], "check": []}
+    for _ in range(rounds):
+        batches = list(torch.randint(VOCABULARY, (2, 8, 256)))
+        times["alone"].append(seconds(lambda: [model(each) is None for each in batches]) / 2)  # noqa: B023
+        times["capture"].append(seconds(lambda: captured(model, batches)) / 2)  # noqa: B023
+        times["entropy"].append(seconds(lambda: routelens.entropy(model, batches)) / 2)  # noqa: B023
+        times["check"].append(seconds(lambda: routelens.check(model, batches[0])))  # noqa: B023
+    alone = times.pop("alone")
+    ratios = {name: statistics.median(b / a for a, b in zip(alone, each, strict=True)) for name, each in times.items()}
+    return {"Alone, ms": 1e3 * statistics.median(alone), **{f"`{name}`": f"{x:.2f}×" for name, x in ratios.items()}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds = parser.parse_args().rounds
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    rows = [
+        {"Experts run by": kernel, "Width": width, **cost(build(kernel, width), rounds)}
+        for kernel in ("grouped_mm", "eager")
+        for width in (128, 256)
+    ]
+    print(hardware(torch.device("cpu")), markdown(rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
