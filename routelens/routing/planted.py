@@ -62,7 +62,7 @@ class PlantedTask:
             has_parent = torch.rand(parents.shape) >= self.clutter
             is_true = one_hot(parents, self.outputs).bool() & has_parent.unsqueeze(-1)
             true, wrong = self._distributions(examples)
-            votes = torch.where(is_true.unsqueeze(-1), *(self._sample(each) for each in (true, wrong)))
+            votes = torch.where(is_true.unsqueeze(-1), self._sample(true), self._sample(wrong))
             log_ratios = self._log_density(true, votes) - self._log_density(wrong, votes)
         reference = (log_ratios + prior.log().unsqueeze(1)).softmax(-1)
         return Planted(self.scale * votes, parents.where(has_parent, -1), reference)

@@ -27,11 +27,14 @@ def command(
     seed: int,
     out: Path,
     as_json: bool,
+    overwrite: bool,
 ) -> None:
     """Score routers on planted votes, whose true parents are known. Nothing is trained.
 
     With no NAMES it scores every router, a plugin's included.
     """
+    from routelens.csv_files import write_csv
+    from routelens.drawing import save_figure
     from routelens.routing import Routing
     from routelens.routing.score_figure import best_routers, overview, plot_router_scores
     from routelens.routing.scoring import score_routers
@@ -39,10 +42,11 @@ def command(
     if router_option and not names:
         raise click.UsageError("--router-option needs the name of the router that it is for")
     plans = [Routing(name, options=router_option) for name in names]
-    output = Output.claimed(out, as_json)
+    output = Output.claimed(out, as_json, overwrite)
     table = score_routers(plans or None, tasks=tasks or None, iters=iters, seed=seed)
-    output.table("router_scores", table)
-    output.figure("router_scores", plot_router_scores(table))
+    with output.saving("router_scores") as folder:
+        write_csv(table, folder / "router_scores.csv")
+        save_figure(plot_router_scores(table), folder / "router_scores")
     output.show(table if as_json else overview(table), f"Means over {table.task.nunique()} kinds of planted votes")
     if len(plans) != 1:
         for router, won in best_routers(table).items():
