@@ -9,7 +9,6 @@ from routelens.analyses.measures import is_dead
 from routelens.analyses.sums import Sums
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.layer import Layer
-from routelens.capture.discover.trial import trying_out
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
 from routelens.checks.prober import ProbedPass, Prober, changeable
@@ -24,13 +23,13 @@ def no_routing(prober: Prober) -> Iterator[Finding]:
     idle = [
         name for name, layer in prober.plain.trace.items() if is_uniform(layer.links) and name not in prober.plain.gates
     ]
-    idle = [name for name in idle if name not in prober.own or is_uniform(prober.route(name, torch.randn)[1].links)]
     for size in (1.0, 1e3):
-        if set(idle) - set(prober.own):
+        if idle:
             with preserved(prober.model):
                 _wake_zero_weights(prober)
                 trace = prober.go_on(prober.noise, prober.louder(size)).trace
-            idle = [name for name in idle if name in prober.own or is_uniform(trace[name].links)]
+                routed = {name: prober.route(name, torch.randn)[1] for name in idle if name in prober.own}
+            idle = [name for name in idle if is_uniform((routed.get(name) or trace[name]).links)]
     for name in idle:
         layer = prober.plain.trace[name]
         value = f"{layer.links[-1].mean():.4g}"
@@ -131,7 +130,7 @@ def dead_capsules(prober: Prober) -> Iterator[Finding]:
     peaks = _peaks(prober, prober.plain)
     if not any((each < VANISHED).any() for each in peaks.values()):
         return
-    with trying_out(prober.model):  # the given images may be blank, and a batch norm may have no statistics yet
+    with preserved(prober.model):  # the given images may be blank, and a batch norm may have no statistics yet
         untrained = [module for module in prober.model.modules() if getattr(module, "num_batches_tracked", None) == 0]
         on_noise = _peaks(prober, prober.go_on(prober.noise, training=untrained))
     vanished = {name: int((torch.maximum(peaks[name], on_noise[name]) < VANISHED).sum()) for name in peaks}

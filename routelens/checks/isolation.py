@@ -10,8 +10,8 @@ from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, place
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.operations import Site
-from routelens.capture.discover.trial import trying_out
 from routelens.capture.discover.values import storage_of
+from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
 from routelens.checks.prober import ProbedPass, Prober
 from routelens.models.wrapping import named_modules
@@ -102,7 +102,7 @@ def carried_state(prober: Prober) -> Iterator[Finding]:
     if not (loud := _changes(prober, prober.loud, prober.again)):
         return
     prober.everything = True
-    with trying_out(prober.model):
+    with preserved(prober.model):
         first = prober.go_on(prober.inputs)
         held = _attributes(prober.model)
         before = {key: value.clone() if isinstance(value, Tensor) else value for key, value in held.items()}

@@ -19,9 +19,9 @@ from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.operations import Site
 from routelens.capture.discover.recorder import Key, OpRecorder, at_keys
 from routelens.capture.discover.search import LayerSearch
-from routelens.capture.discover.trial import trying_out
 from routelens.capture.discover.watch import Reader, watching
 from routelens.capture.hooks import is_foreign, own_layers
+from routelens.capture.state import preserved
 from routelens.routing import RoutingResult
 
 Inputs = tuple[Tensor, ...]
@@ -69,13 +69,13 @@ class Prober:
         batch = self.plain.search.graph.batch
         shaken = {node: partial(_shake_mates, scale, batch.get(node)) for node, scale in louder.items()}
         self.gate_values: dict[int, Tensor] = {}  # the scores and weights of the run `again`, with their gradients
-        with trying_out(model):
+        with preserved(model):
             self.with_other_mates = self.go_on(self.mixed, shaken)
             with self._gradients_of_gates() as kept:
                 self.again = self.go_on(inputs, {**louder, **kept}, gradients=bool(kept))
 
     def run(self, inputs: Inputs, changes: Changes | None = None, gradients: bool = False) -> ProbedPass:
-        with trying_out(self.model):
+        with preserved(self.model):
             return self.go_on(inputs, changes, gradients)
 
     def go_on(
@@ -140,7 +140,7 @@ class Prober:
     def route(self, name: str, votes: Callable[..., Tensor]) -> tuple[Tensor, RoutingResult]:
         """One of our own layers, on votes of its shape that `votes` makes: torch.zeros or torch.randn."""
         links = self.plain.trace[name].links[-1]
-        with trying_out(self.own[name]), torch.enable_grad():
+        with preserved(self.own[name]), torch.enable_grad():
             torch.manual_seed(0)
             given = votes(2, *links.shape[-2:], self.pose_sizes[name], device=links.device, requires_grad=True)
             poses = votes(*given.shape[:-2], self.own[name].input_dim, device=links.device)

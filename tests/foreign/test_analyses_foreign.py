@@ -46,9 +46,9 @@ def test_gates_and_slots_give_entropy_and_polarization(style):
 def test_a_count_is_that_many_weighted_sums(style):
     model = style()
     made = []
-    model.register_forward_hook(lambda *_: made.append({len(links) for links in truth(model).values()}))
+    model.register_forward_hook(lambda *_: made.append({links.shape[:2] for links in truth(model).values()}))
     runs = captured(model, [torch.randn(3, N, N)], "1,2,4")
-    assert made[-3:] == [{4}, {2}, {1}]
+    assert all({(count, 3)} in made for count in (1, 2, 4))
     assert [{layer.iterations for layer in each.trace.values()} for each in runs] == [{1}, {2}, {4}]
 
 

@@ -7,11 +7,13 @@ and its experts is tried out first. Then it runs for real, with its choices and 
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from routelens.capture.discover import operations as ops, shares
 from routelens.capture.discover.gates import Gate, applied_weights, weights_node
@@ -19,8 +21,8 @@ from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.numbering import Numbering
 from routelens.capture.discover.operations import SHARES, WEIGHED, Site
 from routelens.capture.discover.recorder import OpRecorder
-from routelens.capture.discover.trial import copied, trying_out
 from routelens.capture.discover.values import ValueStore
+from routelens.capture.state import preserved
 from routelens.errors import InputError
 
 Call = tuple[str, int]  # a module's name, and how often it had been called before
@@ -193,7 +195,7 @@ class GateEditor:
         self.active = [Overruler(each) for each in rulings]
         recorder = OpRecorder(module, ValueStore(everything=torch.is_grad_enabled()), self)
         args, kwargs = recorder.note_inputs(copied(given, module))
-        with trying_out(module), recorder:
+        with preserved(module), recorder:
             forward(*args, **kwargs)
         nodes = recorder.nodes
         scores = next((index for index, key in recorder.keys.items() if key == plan.scores), None)
@@ -216,3 +218,17 @@ def _require_room(overruler: Overruler) -> None:
         most = int(plan.layout.read(overruler.before[1:]).count_nonzero(-1).max())
         reason = f"it runs at most {most} for a token" if overruler.picked else "it does not choose them by its scores"
         raise InputError(f"an edit of {plan.name} gave links to experts that the gate cannot run: {reason}")
+
+
+class _Cloning(TorchFunctionMode):
+    """Torch refuses a deep copy of a tensor that has a gradient history. A clone keeps that history."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def copied(arguments: Any, model: nn.Module) -> Any:
+    """Arguments that the model may change, as it does a cache of keys and values."""
+    shared = {id(each): each for each in (*model.modules(), *model.parameters())}
+    with _Cloning():
+        return deepcopy(arguments, shared)

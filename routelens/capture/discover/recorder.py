@@ -197,12 +197,11 @@ class OpRecorder(TorchFunctionMode):
         if isinstance(tensor, nn.Parameter):
             return Node("parameter", tensor.shape, WEIGHTS)
         # Variable(x) makes a new tensor object without telling us.
-        storage, shape = storage_of(tensor), tensor.shape
         for reference, slot in reversed(self._known.values()):
-            if (other := reference()) is not None and self.nodes[slot].shape == shape and storage_of(other) == storage:
-                if (other.storage_offset(), other.stride()) == (tensor.storage_offset(), tensor.stride()):
-                    return Node("alias", shape, self.nodes[slot].flags & ~WEIGHED, (slot,), Tensor.detach, (slot,))
-        return Node("outside", shape, 0 if tensor.is_floating_point() else DISCRETE | WHOLE)
+            other = reference() if self.nodes[slot].shape == tensor.shape else None
+            if other is not None and _memory_of(other) == _memory_of(tensor):
+                return Node("alias", tensor.shape, self.nodes[slot].flags & ~WEIGHED, (slot,), Tensor.detach, (slot,))
+        return Node("outside", tensor.shape, 0 if tensor.is_floating_point() else DISCRETE | WHOLE)
 
     def _with_constants(self, args: Any, site: Site) -> Any:
         """EM routers fill their first links with a constant. Give each constant factor a node, in case."""
@@ -261,3 +260,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def _is_binary(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _memory_of(tensor: Tensor) -> object:
+    strided = tensor.layout == torch.strided
+    return (storage_of(tensor), tensor.storage_offset(), tensor.stride()) if strided else id(tensor)

@@ -49,13 +49,6 @@ class LayerSearch:
         self._name_all()
         self._look_for_lost_loops()
 
-    @classmethod
-    def of_gates(cls, graph: OpGraph, gates: list[Gate]) -> LayerSearch:
-        search = cls([], {}, set())
-        search.graph, search.gates = graph, gates
-        search._name_all()
-        return search
-
     @property
     def found(self) -> list[Layer | Gate]:
         """In running order."""

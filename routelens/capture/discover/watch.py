@@ -17,15 +17,13 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from routelens.capture.discover.edits import Edit, StepEditor, edited, steps_by_key
-from routelens.capture.discover.focus import Focus, FocusedRecorder
-from routelens.capture.discover.gate_edits import Call, GateEditor, GatePlan, plan_gates
+from routelens.capture.discover.gate_edits import Call, GateEditor, GatePlan, copied, plan_gates
 from routelens.capture.discover.marks import refuse_dropped_marks
-from routelens.capture.discover.operations import where
 from routelens.capture.discover.recorder import Alter, Key, OpRecorder, WatchError, tensors_in
 from routelens.capture.discover.search import Entries, LayerSearch
 from routelens.capture.discover.steps import Step
-from routelens.capture.discover.trial import copied, trying_out
 from routelens.capture.discover.values import ValueStore
+from routelens.capture.state import preserved
 from routelens.errors import InputError
 from routelens.models import CapsuleLayer
 from routelens.models.wrapping import named_modules, unwrapped
@@ -57,7 +55,6 @@ class ModelCache:
     searches: deque[LayerSearch] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     entries: Entries = field(default_factory=dict)
     plans: dict[Any, EditPlan] = field(default_factory=dict)
-    focuses: dict[Any, Focus] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
 
     @property
@@ -99,19 +96,11 @@ class ForwardWatcher:
         if self.recorder is not None:  # a model that calls itself
             return self.__wrapped__(*args, **kwargs)
         self.passes += 1
-        store, setting = self._store(), self._setting(args, kwargs) if self.cache.has_only_gates else None
-        focus = None if store.everything or self.edits else self.cache.focuses.get(setting)
-        recorder = (
-            FocusedRecorder(self.model, store, self.alter, focus)
-            if focus
-            else OpRecorder(self.model, store, self.alter)
-        )
+        recorder = OpRecorder(self.model, self._store(), self.alter)
         if self.edits:
             output, search = self._edited(recorder, args, kwargs)
         else:
             output, search = self._run(recorder, self.__wrapped__, args, kwargs)
-        if focus is None and not self.edits and Focus.suits(search):
-            self.cache.focuses[setting or self._setting(args, kwargs)] = Focus(search)
         given = _caches_in([*args, *kwargs.values()])
         self.continues = any(each is earlier for each in given for earlier in self._caches)
         self._caches = given + _caches_in(output.values() if isinstance(output, dict) else ())
@@ -140,13 +129,6 @@ class ForwardWatcher:
 
     def _search(self, recorder: OpRecorder) -> LayerSearch:
         """A pass that made the very same calls as an earlier one needs no new search."""
-        if isinstance(recorder, FocusedRecorder):
-            if recorder.unseen:
-                self.cache.focuses.clear()
-                self.cache.warn_once(
-                    f"the line {where(recorder.unseen)} ran for the first time; if it routes, it is captured from the next pass on"
-                )
-            return recorder.focus.search(recorder.nodes)
         searches, entries = self.cache.searches, self.cache.entries
         search = next((each for each in searches if each.graph.nodes == recorder.nodes), None)
         if search is None:
@@ -211,7 +193,7 @@ class ForwardWatcher:
 
         # Torch's own layers hold no gate, and its attention layers must stay in one piece.
         names = {x for x, module in named_modules(self.model) if not x or type(module) not in FUSED}
-        with trying_out(self.model), torch.no_grad(), self._through(noted, names) as forward:
+        with preserved(self.model), torch.no_grad(), self._through(noted, names) as forward:
             search = self._run(recorder, forward, *copied((args, kwargs), self.model))[1]
         return EditPlan(steps_by_key(search, recorder.keys), plan_gates(search.gates, calls))
 
