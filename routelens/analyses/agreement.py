@@ -129,7 +129,10 @@ def _answers(batch: CapturedBatch) -> dict[str, np.ndarray]:
             f"agreement needs a class layer, but the last routed layer, {name}, has {outputs} outputs "
             f"for {scores.shape[-1]} classes"
         )
-    if (best_position(scores).argmax(-1) != best_position(routed).argmax(-1)).any():
+    strengths, answer = best_position(routed), best_position(scores).argmax(-1, keepdim=True)
+    if torch.allclose(strengths.gather(-1, answer), strengths.amax(-1, keepdim=True), rtol=1e-6, atol=0):
+        routed = scores  # logits tell apart what their sigmoids round to a tie
+    else:
         batch.model.note("Agreement goes by the class capsules' activations, which this model's own answers do not.")
     initial = length(layer.vote_sums) if layer.first_scores is None else layer.first_scores
     found = {"initial": initial, "link": layer.links[-1].sum(-2), "routed": routed}

@@ -74,6 +74,8 @@ def capture(
     order: dict[str, int] = {}  # how far the watched pass had come when each layer ran
 
     def record(name: str, layer: nn.Module, inputs: object, result: RoutingResult) -> None:
+        if watch and watch.rehearsing:
+            return
         name = _numbered(name, order)
         trace[name] = LayerTrace.of(result, vote_sums)
         if watch is not None and watch.recorder is not None:
@@ -118,6 +120,8 @@ def editing(model: nn.Module, edit: Edit) -> Iterator[None]:
 
     def edited(name: str, earlier: LinkEdit | None, links: Tensor, step: int) -> Tensor:
         nonlocal latest_pass
+        if watch and watch.rehearsing:
+            return links
         if watch and step == 0:
             if latest_pass != watch.passes:
                 calls.clear()

@@ -65,7 +65,8 @@ class Sensitivity:
         """`results` is filled with those of our own layers, which show their votes."""
 
         def keep(name: str, layer: nn.Module, inputs: object, result: RoutingResult) -> None:
-            results.setdefault(name, result)
+            if torch.is_grad_enabled():  # a trial pass before ours has none
+                results.setdefault(name, result)
 
         module = self.model.module
         with self.model.running(self.twice, self.iterations), torch.enable_grad(), ExitStack() as stack:

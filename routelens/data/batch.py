@@ -165,9 +165,14 @@ def _iterable(given: Any) -> Iterable[Any]:
         return [given]
     if isinstance(given, str) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
         raise InputError(f"give batches of images, such as a list or a DataLoader, not a {type(given).__name__}")
-    # Labels have fewer axes than their inputs, whereas batches in a list all have as many.
-    ranks = [getattr(each, "ndim", 0) for each in given] if isinstance(given, tuple | list) else []
-    return [given] if len(ranks) > 1 and all(0 < rank < ranks[0] for rank in ranks[1:]) else given
+    first, *rest = given if isinstance(given, tuple | list) and given else [None]
+    return [given] if rest and all(_could_label(first, each) for each in rest) else given
+
+
+def _could_label(inputs: Any, labels: Any) -> bool:
+    """Batches in a list have as many axes as each other, and the same type of number. Labels differ in one of these."""
+    axes, label_axes = getattr(inputs, "ndim", 0), getattr(labels, "ndim", 0)
+    return 0 < label_axes < axes or (label_axes == axes == 2 and labels.dtype != inputs.dtype)
 
 
 def _field(value: Any) -> Any:

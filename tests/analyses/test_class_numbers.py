@@ -74,7 +74,7 @@ def test_three_of_ten_classes_keep_their_numbers(digits):
 
 def test_a_model_of_those_three_classes_scores_the_same_each_way(digits):
     images, labels = three_classes()
-    model = routelens.train("three.pt", arch="capsnet-small", data="some.npz", steps=20, device="cpu")
+    model = routelens.train("three.pt", arch="capsnet-small", data="some.npz", steps=40, device="cpu")
     assert (right := by_hand(model, images, np.searchsorted([3, 5, 8], labels))) > 0.8
     assert accuracies(model, "some.npz") == pytest.approx([right] * 6)
     assert routelens.evaluate(model, (images, labels)).accuracy.item() == pytest.approx(right)

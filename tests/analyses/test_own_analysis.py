@@ -132,12 +132,14 @@ def test_objects_print_short(checkpoint):
 def test_the_public_names_have_types(tmp_path):
     mypy = pytest.importorskip("mypy.api")
     Path("use.py").write_text(
-        "import routelens\nroutelens.entorpy\nroutelens.capture(1, 2)\nroutelens.load_data('a').classes"
+        "import routelens\nroutelens.entorpy\nroutelens.capture()\nroutelens.load_data('a').classes"
     )
     root = Path(routelens.__file__).parents[1]
+    skipped = ",".join(f"{name}.*" for name in ["torch", "pandas", "numpy", "matplotlib", "scipy", "transformers"])
     Path("mypy.ini").write_text(
-        f"[mypy]\nmypy_path = {root}\nfollow_imports = silent\n[mypy-torch.*,pandas.*,numpy.*,matplotlib.*,scipy.*,seaborn.*,triton.*,rich.*,PIL.*,transformers.*]\nfollow_imports = skip\nfollow_imports_for_stubs = true"
+        f"[mypy]\nmypy_path = {root}\nfollow_imports = silent\n"
+        f"[mypy-{skipped}]\nfollow_imports = skip\nfollow_imports_for_stubs = true"
     )
     errors = [line for line in mypy.run(["use.py"])[0].splitlines() if ": error:" in line]
-    assert len(errors) == 2 and 'maybe "entropy"' in errors[0] and "Too many positional" in errors[1]
+    assert len(errors) == 2 and 'maybe "entropy"' in errors[0] and "Missing positional" in errors[1]
     assert all(getattr(routelens, name).__doc__ for name in routelens.__all__)

@@ -61,7 +61,7 @@ def test_support_is_what_the_score_loses_without_the_link(checkpoint):
         links[0, child["input"], label] *= 0.999 if step == 2 else 1
         return links
 
-    with routelens.capture.editing(model, weakened):
+    with routelens.editing(model, weakened):
         loss = tree.score - model(image[None])[0, label].item()
     assert child["support"] == pytest.approx(1000 * loss, rel=0.01)
 

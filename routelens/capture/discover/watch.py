@@ -84,6 +84,7 @@ class ForwardWatcher:
         self.edits: list[Edit] = []
         self.alter: Alter | None = None  # for trials that change other tensors than links
         self.passes = 0
+        self.rehearsing = False  # whether the pass under way is only a trial, which nobody should record
         self.recorder: OpRecorder | None = None
         self.continues = False  # whether the latest pass went on with the sequences of the one before
         self._caches: list[Any] = []
@@ -167,7 +168,11 @@ class ForwardWatcher:
         if setting not in self.cache.plans:
             if len(self.cache.plans) >= REMEMBERED:
                 self.cache.plans.clear()
-            self.cache.plans[setting] = self._rehearsed(args, kwargs)
+            self.rehearsing = True
+            try:
+                self.cache.plans[setting] = self._rehearsed(args, kwargs)
+            finally:
+                self.rehearsing = False
         return self.cache.plans[setting]
 
     def _setting(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
