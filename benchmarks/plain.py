@@ -75,9 +75,10 @@ class CapsNet(nn.Module):
         for conv in self.stem[::2]:
             conv.weight.data = conv.weight.data.flatten().view(conv.weight.shape)
         self.weight = nn.Parameter(ours.classes.weight.detach().clone())
+        self.iterations = 3
 
-    def forward(self, images: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         primary = squash(self.stem(images).permute(0, 2, 3, 1).reshape(len(images), -1, 8), 2)
         votes = torch.matmul(self.weight, primary[:, :, None, :, None]).squeeze(-1)
-        outputs, links = route(votes, iterations)
+        outputs, links = route(votes, self.iterations)
         return outputs.norm(dim=-1), links

@@ -213,33 +213,41 @@ def analyses(bench: Bench) -> Iterator[Row]:
 
 
 def sweep(bench: Bench) -> Iterator[Row]:
-    """Polarization of capsnet at 1 to 10 iterations, against a plain CapsNet that is rerun for each count."""
+    """Polarization at 1 to 10 iterations, of capsnet and of the same in plain PyTorch, against rerunning the latter."""
     model = bench.model("capsnet").eval()
-    batches, theirs = bench.batches(model, bench.batch), plain.CapsNet(model)
+    theirs = plain.CapsNet(model)
+    models = {"Built in": model, "Your own": theirs}
 
     @torch.no_grad()
-    def rerun() -> list[Tensor]:
-        images = batches[0][0].to(bench.device) / 255
-        return [theirs(images, count)[1].histc(50, 0, 1).cpu() for count in range(1, 11)]
+    def rerun(batches: list[Tensor]) -> None:
+        for theirs.iterations in range(1, 11):
+            for images in batches:
+                theirs(images)[1].histc(50, 0, 1).cpu()
 
-    times = bench.milliseconds({"eager": rerun, "ours": partial(routelens.polarization, model, batches, "1..10")})
-    yield {"Images": bench.batch, **against_baselines(times)}
+    for count in (1, 8):
+        batches = [images.to(bench.device) / 255 for images, _ in bench.batches(model, count * bench.batch)]
+        sweeps = {name: partial(routelens.polarization, each, batches, "1..10") for name, each in models.items()}
+        times = bench.milliseconds({"By hand": partial(rerun, batches), **sweeps})
+        gains = {f"{name}, gain": times["By hand"] / times[name] for name in sweeps}
+        yield {"Images": count * bench.batch} | {f"{name}, ms": value for name, value in times.items()} | gains
 
 
-def _sweep_megabytes(bench: Bench, images: int) -> float:
-    keep_freed_memory()
-    model = bench.model("capsnet")
+def _peak_of_analyses(bench: Bench, arch: str, own: bool, iterations: int | str, images: int) -> float:
+    model = bench.model(arch)
     batches = bench.batches(model, images)
-    routelens.polarization(model, batches, "1..10")
+    model = plain.CapsNet(model) if own else model
+    routelens.analyze(model, (x / 255 for x, _ in batches), ["entropy", "polarization"], iterations)
     if bench.on_gpu:
         return torch.cuda.max_memory_allocated(bench.device) / 1e6
     return resident_megabytes("VmHWM") - sum(pixels.nbytes for pixels, _ in batches) / 1e6
 
 
-def sweep_memory(bench: Bench) -> Iterator[Row]:
-    """The peak memory of a fresh process that makes that sweep, less its images."""
-    for images in (1000, 10000):
-        yield {"Images": images, "Peak, MB": in_fresh_process(_sweep_megabytes, bench, images)}
+def memory(bench: Bench) -> Iterator[Row]:
+    """The peak memory in MB of a fresh process that runs entropy and polarization, less its images."""
+    jobs = [(3, bench.batch), (100, bench.batch), (300, bench.batch), (3, 40 * bench.batch), ("1..10", bench.batch)]
+    for name, *model in [("caps1", "caps1", False), ("capsnet", "capsnet", False), ("plain PyTorch", "capsnet", True)]:
+        peaks = {job: in_fresh_process(_peak_of_analyses, bench, *model, *job) for job in jobs}
+        yield {"Model": name} | {f"{count} iterations, {images} images": mb for (count, images), mb in peaks.items()}
 
 
 def _first_call(bench: Bench, size: tuple[int, ...]) -> Row:
@@ -271,7 +279,7 @@ def in_fresh_process(function: Callable, *arguments: object) -> object:
 
 TABLES = {
     table.__name__: table
-    for table in (routing, routers, steps, calibrated, heads, analyses, sweep, sweep_memory, first_call)
+    for table in (routing, routers, steps, calibrated, heads, analyses, sweep, memory, first_call)
 }
 
 
