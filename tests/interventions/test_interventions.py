@@ -18,7 +18,7 @@ class GivenVotes(CapsuleLayer):
     """Its input is its votes."""
 
     def __init__(self, iterations):
-        super().__init__(2, routelens.Routing(iterations=iterations))
+        super().__init__(1, 1, 2, 1, routelens.Routing(iterations=iterations))
 
     def forward(self, votes):
         return self.route(votes, votes.new_ones(votes.shape[:2]))
