@@ -75,7 +75,9 @@ def fit_candidates(given: StandardVotes, means: MeanFit, rank: Tensor, v: Tensor
     owners, poses, pose_squares = numbers.expand_as(rank), given.votes, given.squares
     if inputs > MOST_CANDIDATES:
         owners = rank.topk(MOST_CANDIDATES).indices
-        poses, pose_squares = poses.take_along_dim(owners.unsqueeze(-1), -2), pose_squares.gather(-1, owners)
+        # take_along_dim would fix the batch size of an exported model.
+        poses = poses.gather(-2, owners.unsqueeze(-1).expand(*owners.shape, dim))
+        pose_squares = pose_squares.gather(-1, owners)
     # Two votes for one pose have the correlation 1 − v.
     products, squares = poses @ given.votes.mT, pose_squares.unsqueeze(-1) / 2 + given.squares.unsqueeze(-2) / 2
     correlation, unexplained = (1 - v).unsqueeze(-1), (v * (2 - v)).unsqueeze(-1)

@@ -6,6 +6,7 @@ from helpers import untrained
 from torch.testing import assert_close
 
 import routelens
+from routelens.routing import ROUTERS
 
 ANY_BATCH = ({0: torch.export.Dim("batch")},)
 # At batch 64, each of these is large enough for the kernels.
@@ -46,10 +47,11 @@ def test_onnx_export(name, tmp_path):
     assert_same_outputs(lambda batch: torch.from_numpy(session.run(None, {"inputs": batch.numpy()})[0]), model, inputs)
 
 
-@pytest.mark.parametrize(("router", "options"), [("em", {}), ("sda", {}), ("calibrated", {"tolerance": 0.01})])
-def test_an_exported_layer_returns_a_whole_result(router, options):
-    layer = routelens.DenseCapsules(32, 8, 10, routing=routelens.Routing(router, 2, options=options))
-    poses = torch.rand(64, 32, 8)
+@pytest.mark.parametrize("router", [name for name in ROUTERS if name != "dynamic"])
+def test_an_exported_layer_returns_a_whole_result(router):
+    options = {"tolerance": 0.01} if router == "calibrated" else {}
+    layer = routelens.DenseCapsules(40, 8, 10, routing=routelens.Routing(router, 2, options=options))
+    poses = torch.rand(64, 40, 8)
     found = torch.export.export(layer, (poses,), dynamic_shapes=ANY_BATCH).module()(poses[:5])
     for name in ("outputs", "activations", "couplings", "vote_sums"):
         assert_close(getattr(found, name), getattr(layer(poses[:5]), name), rtol=1e-3, atol=1e-4)

@@ -6,12 +6,13 @@ from helpers import untrained
 from torch.testing import assert_close
 
 import routelens
+from routelens.routing import ROUTERS
 from routelens.routing.maths import length
 
 SMALL = {"size": 8, "stem": "small"}
 
 
-@pytest.mark.parametrize("router", ["dynamic", "optim", "sda", "sda-p1", "calibrated", "uniform", "em", "attention"])
+@pytest.mark.parametrize("router", [*ROUTERS, "uniform"])
 @pytest.mark.parametrize("layers", [2, 5])
 def test_lengths_and_gradients_neither_vanish_nor_explode(router, layers):
     model = untrained("resnet34-caps", router, iterations=10, capsule_layers=layers, **SMALL)
