@@ -3,7 +3,7 @@
 Poses are [batch, *positions, types, dim] and activations [batch, *positions, types].
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -166,6 +166,14 @@ def _window_mean(poses: Tensor, kernel: int, stride: int, padding: int) -> Tenso
 
 def capsule_layers(model: nn.Module) -> dict[str, CapsuleLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, CapsuleLayer)}
+
+
+def soften_first_links(stages: Iterable[nn.Module]) -> None:
+    """Start leave-one-out routing at a high noise. A deep stack learns little through sharper links."""
+    for stage in stages:
+        for layer in capsule_layers(stage).values():
+            if layer.routing.router == "leave-one-out" and "noise_shift" not in layer.routing.options:
+                nn.init.constant_(layer.learned.get_parameter("noise_shift"), 2.0)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from routelens.models.inputs import Task
-from routelens.models.layers import ConvCapsules
+from routelens.models.layers import ConvCapsules, soften_first_links
 from routelens.models.network import Network, ResidualCapsules
 from routelens.models.parts import ActivationReadout, AsCapsules, Decoder, LinearReadout, resnet
 from routelens.models.registry import architecture
@@ -42,7 +42,9 @@ def caps2(task: Task, routing: Routing) -> Network:
         layers = [ConvCapsules(16, 16, *shape, routing=routing) for shape in shapes]
         stages[f"block{number}"] = ResidualCapsules(*layers)
         side = side_after(side, 3, 2, 1)
-    return Network(task, stem, stages | _stack(task, routing, side, 16, []), LinearReadout(16))
+    stages |= _stack(task, routing, side, 16, [])
+    soften_first_links(stages.values())
+    return Network(task, stem, stages, LinearReadout(16))
 
 
 @architecture("caps3", smallest_size=8, router_options=FEW_INPUTS, size=32)
@@ -73,6 +75,7 @@ def _face_network(task: Task, routing: Routing, types: tuple[int, ...], decoder:
         inputs = width
     hidden = list(zip(types, (3, 3, 5, 3), (1, 2, 1, 2), strict=True))
     stages = _stack(task, routing, side, 16, hidden)
+    soften_first_links(stages.values())
     # At P1's gain of 1 both class capsules start saturated, and stay at chance for hundreds of steps.
     nn.init.constant_(stages["classes"].get_parameter("norm.weight"), class_gain)
     return Network(

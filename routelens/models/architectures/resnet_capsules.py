@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from routelens.models.inputs import Task
-from routelens.models.layers import DenseCapsules
+from routelens.models.layers import DenseCapsules, soften_first_links
 from routelens.models.network import Capsules, Network
 from routelens.models.parts import ActivationReadout, AsCapsules, Decoder, resnet
 from routelens.models.registry import architecture
@@ -25,6 +25,8 @@ LAYER_OPTIONS: dict[str, dict[str, Any]] = {
     "em": {"matrix_poses": True, "weight_std": 0.5},
     "attention": {"shared_weights": True, "learned_start": True},
 }
+
+WIDE_PRIOR = {"variational-bayes": {"prior_scatter": 64.0}}  # At the authors' 1, links polarize before any training.
 
 
 class Primary(nn.Module):
@@ -46,7 +48,7 @@ class Primary(nn.Module):
         return Capsules(self.capsules(features[:, self.order]).outputs, self.gate(features).sigmoid().movedim(1, -1))
 
 
-@architecture("resnet34-caps", smallest_size=8, size=32, fit="window")
+@architecture("resnet34-caps", smallest_size=8, router_options=WIDE_PRIOR, size=32, fit="window")
 def resnet34_caps(
     task: Task,
     routing: Routing,
@@ -74,12 +76,13 @@ def resnet34_caps(
         decoder=Decoder(task) if decoder else None,
     )
     if capsule_layers > 1:
+        soften_first_links([network])
         network.register_load_state_dict_pre_hook(accept_plain_weights)
     return network
 
 
 def _gain(routing: Routing) -> float:
-    """The scale of a stacked layer's inputs, chosen on validation images of MNIST.
+    """The scale of a stacked layer's inputs, chosen on validation images.
 
     It is low enough for the links to start soft, because a stack whose links start sharp stays at chance.
     """
@@ -87,5 +90,7 @@ def _gain(routing: Routing) -> float:
         "em": 0.2,  # The votes then spread less than EM's ε.
         "attention": 3 / max(routing.iterations, 3),  # Its outputs grow with every iteration.
         "sda": 8.0,  # Nearly every vote then reaches its cap, so that no output is nearer for having a shorter vote.
+        "self-routing": 10.0,  # Its links start uniform at any scale, and learn faster from longer poses.
+        "variational-bayes": 4.0,  # Its prior pulls every output towards 0.
     }
     return gains.get(routing.router, 4.0 if routing.router_class.bounded_length else 1.0)
