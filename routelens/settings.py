@@ -26,13 +26,16 @@ class Settings:
     arch: str = setting(
         "capsnet",
         "Architecture: capsnet, capsnet-small, caps1, caps2, caps3, face-caps1, face-caps2, resnet34-caps, "
-        "cnn1, cnn2, cnn3, cnn4.",
+        "cnn1, cnn2, cnn3, cnn4, scene-caps, set-transformer, set-transformer-small.",
     )
     stem: str = setting("resnet34", "Feature extractor of resnet34-caps.", choices="resnet34 two-layer small")
     capsule_layers: int = setting(1, "Routed layers of resnet34-caps.", low=1, high=64)
     regroup: bool = setting(False, "Group the neurons of resnet34-caps into capsules in an arbitrary order.")
     decoder: bool = setting(False, "Add the decoder and its reconstruction loss.")
     class_gain: float = setting(0.1, "Initial scale of the votes for the classes, in the face models; P1 has 1.")
+    readout: str = setting(
+        "own", "What scene-caps reads presence from: the router's activation, or its links.", choices="own common"
+    )
     init_from: str | None = setting(None, "Start from the weights of this checkpoint, wherever they fit.")
 
     router: str = setting(
@@ -47,7 +50,7 @@ class Settings:
 
     data: str = setting(
         "sample",
-        "sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, or a path.",
+        "sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, scenes[:NAME=VALUE,...], or a path.",
     )
     limit: int | None = setting(None, "Train on only this many images.", low=2)
     validation: float = setting(
@@ -66,7 +69,7 @@ class Settings:
 
     loss: str = setting(
         "auto",
-        "Task loss; auto is margin for capsule lengths and cross-entropy for logits.",
+        "Task loss; auto is margin for capsule lengths and cross-entropy for logits, binary if labels are several.",
         choices="auto margin cross-entropy softmax-margin p1-cnn-margin",
     )
     reconstruction_weight: float = setting(0.0005, "Weight of the decoder's squared error.")

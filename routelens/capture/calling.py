@@ -64,7 +64,8 @@ def _keywords(model: nn.Module, fields: dict[str, Any], unused_keys: Set[str]) -
     _, *parameters = inspect.signature(type(unwrapped(model)).forward).parameters.values()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    ours = {PARENTS} | ({*unused_keys, *([] if takes_any else [MASK])} - set(names))
+    ours = {name for name in fields if name.partition("/")[0] == PARENTS}
+    ours |= ({*unused_keys, *([] if takes_any else [MASK])} - set(names))
     keywords = {name: value for name, value in fields.items() if name not in ours}
     strangers = [] if takes_any else [name for name in keywords if name not in names]
     if strangers and len(keywords) > 1:
@@ -81,7 +82,7 @@ def check_range(model: nn.Module, batch: Batch) -> None:
     if isinstance(network, Network) and not (isinstance(model, Adapted) and model.prepare):
         if images is None:
             images = next((each for each in batch.fields.values() if getattr(each, "ndim", 0) == 4), None)
-        if images is not None and images.is_floating_point() and ((images - 0.5).abs() > 1).any():
+        if images is not None and images.ndim == 4 and images.is_floating_point() and ((images - 0.5).abs() > 1).any():
             raise InputError(
                 "the images lie far outside 0..1, and this model normalises them itself: give uint8, or 0 to 1"
             )

@@ -17,6 +17,7 @@ from routelens.cli.foreign import names_code, open_foreign
 from routelens.data.batches import Batches
 from routelens.data.catalogue import SOURCES
 from routelens.data.dataset import at_most
+from routelens.data.generated import is_generated
 from routelens.data.images import read_image, resize
 from routelens.data.sources import FoundData, find_data, last_seen_at
 from routelens.devices import find_device
@@ -151,6 +152,8 @@ def _settings(model: nn.Module) -> dict[str, Any]:
 def _trained_on(network: Any, data_dir: Path | None) -> FoundData:
     if not (name := _settings(network).get("data")):
         raise InputError("the checkpoint names no data set; give --data")
+    if is_generated(name):
+        return find_data(name)
     path = Path(network.info["data_path"]) if "data_path" in network.info else last_seen_at(network.info["data_digest"])
     is_there = path is not None and path.exists()
     if name in SOURCES:

@@ -113,6 +113,8 @@ def read_batches(given: Any) -> Iterator[Batch]:
         if size := sizes[0]:
             rows = batches.rows[seen : seen + size] if isinstance(batches, Batches) else np.arange(seen, seen + size)
             seen += size
+            if dataset is not None and isinstance(batches, Batches) and batches.dataset is dataset:
+                fields |= {key: torch.from_numpy(parents[rows]) for key, parents in dataset.parents.items()}
             yield Batch(torch.tensor(rows), tensor, labels_of(labels, size), fields, dataset)
     if not seen:
         raise InputError("there are no images to analyse")

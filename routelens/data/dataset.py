@@ -1,7 +1,7 @@
 """What every reader returns."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Literal, Self
@@ -11,31 +11,45 @@ import torch
 from torch import Tensor
 
 from routelens.data.transforms import DRAWS, Moves, as_grey, unit_range, window
+from routelens.errors import InputError
 
 Split = Literal["train", "test"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Dataset(torch.utils.data.Dataset):
-    """One split of a data set, decoded. As a torch `Dataset` its items are (image, label), in floats from 0 to 1."""
+    """One split of a data set, decoded. As a torch `Dataset` its items are (image, label), in floats from 0 to 1.
+
+    In place of images it may hold sets of parts, [example, part, feature]. Where an example may show several classes,
+    its label is true or false for each class. `parents` are its true parse, under the keys that a dict batch gives it.
+    """
 
     stored: np.ndarray  # [image, channel, row, column], before any move; uint8, or float32 from 0 to 1
-    positions: np.ndarray  # int64 [image]: the place of each image's class in `classes`
+    positions: np.ndarray  # int64 [image]: the place of each image's class in `classes`; or bool [image, class]
     classes: tuple[str, ...]
     identities: np.ndarray | None = None  # [image]; images that share one show the same person or object
     name: str = "data"
     split: str = ""
     moves: Moves = field(default_factory=Moves)
+    parents: Mapping[str, np.ndarray] = field(default_factory=dict)  # int64 [image, input]; -1 for no parent
+
+    def __post_init__(self) -> None:
+        if self.moves and (self.parents or not self.holds_images):
+            raise InputError(f"{self.name} cannot be rotated or shifted: it is drawn with its true parents")
 
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+    def __getitem__(self, row: int) -> tuple[Tensor, int | Tensor]:
         images, labels = self.take(np.array([row]))
-        return unit_range(images[0]), int(labels)
+        return unit_range(images[0]), int(labels) if labels.ndim == 1 else labels[0]
 
     def __repr__(self) -> str:
         return f"<Dataset: {len(self):,} images of {self.description}, {len(self.classes)} classes>"
+
+    @property
+    def holds_images(self) -> bool:
+        return self.stored.ndim == 4
 
     @property
     def description(self) -> str:
@@ -44,6 +58,8 @@ class Dataset(torch.utils.data.Dataset):
     @cached_property
     def labels(self) -> np.ndarray:
         """Each image's own class number: 3, 5 or 8 in a set of those three digits."""
+        if self.positions.ndim == 2:
+            return self.positions
         return np.array(class_numbers(self.classes), np.int64)[self.positions]
 
     @cached_property
@@ -64,6 +80,8 @@ class Dataset(torch.utils.data.Dataset):
 
     def other_forms(self, side: int | None) -> dict[str, Callable[[Tensor], Tensor]]:
         """Ways to show the same images to a model that cannot take them as they are. `side` is that of its window."""
+        if self.parents or not self.holds_images:
+            return {}
         _, channels, rows, columns = self.stored.shape
         forms: dict[str, Callable[[Tensor], Tensor]] = {}
         if channels == 3 and all((image == image[0]).all() for image in self.stored):

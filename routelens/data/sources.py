@@ -11,6 +11,7 @@ from routelens.data.arrays import read_npz
 from routelens.data.catalogue import SOURCES
 from routelens.data.dataset import Dataset, Split
 from routelens.data.download import cache_folder, fetch
+from routelens.data.generated import GENERATORS, generator_of, is_generated
 from routelens.data.norb import read_smallnorb
 from routelens.errors import InputError, unknown
 from routelens.files import write_text
@@ -27,7 +28,7 @@ READERS = {
 
 @dataclass(frozen=True)
 class FoundData:
-    """A data set that has been found on disk."""
+    """A data set that has been found on disk, or that is generated. Then its `path` is only its name."""
 
     path: Path
     format: str
@@ -35,7 +36,7 @@ class FoundData:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return SOURCES[self.name].defaults if self.name else {}
+        return SOURCES[self.name].defaults if self.name in SOURCES else {}
 
     @property
     def title(self) -> str:
@@ -45,13 +46,15 @@ class FoundData:
         """`size` is the side at which a folder's images are stored. Other formats keep their own."""
         if split not in ("train", "test"):
             raise unknown("split", split, ("train", "test"))
-        if self.format in READERS:
+        if self.format == "generated":
+            dataset = generator_of(self.title).read(split)
+        elif self.format in READERS:
             dataset = READERS[self.format](self.path, split)
         else:
             from routelens.data.folders import read_folder  # late: only folders need an image decoder
 
             dataset = read_folder(self.path, split, size)
-        canvas = SOURCES[self.name].canvas if self.name else 0
+        canvas = SOURCES[self.name].canvas if self.name in SOURCES else 0
         dataset = replace(dataset, name=self.title, split=split).moved(canvas=canvas)
         return self.as_tested(dataset) if split == "test" else dataset
 
@@ -78,14 +81,24 @@ def load_data(
     return find_data(data, data_dir).read(split, size).moved(rotate=rotate, shift=shift, seed=seed)
 
 
+def is_named(data: str) -> bool:
+    """Whether `data` is the name of a set, and not a path."""
+    return data in SOURCES or is_generated(data)
+
+
 def find_data(data: str | Path, data_dir: str | Path | None = None, *, download: bool = True) -> FoundData:
+    if isinstance(data, str) and is_generated(data):
+        generator_of(data)  # refuses a bad option
+        return FoundData(Path(data), "generated", data)
     if isinstance(data, str) and data in SOURCES:
         path = _named_folder(data, data_dir or os.environ.get("ROUTELENS_DATA"), download)
         return FoundData(path, _identified(path).format, data)
     path = Path(data).expanduser().absolute()
     if not path.exists():
         is_bare_word = Path(data).name == str(data) and not path.suffix
-        raise unknown("data set", str(data), SOURCES) if is_bare_word else InputError(f"no data at {data}")
+        if is_bare_word:
+            raise unknown("data set", str(data).partition(":")[0], [*SOURCES, *GENERATORS])
+        raise InputError(f"no data at {data}")
     return _identified(path)
 
 
@@ -135,7 +148,7 @@ def _named_folder(name: str, data_dir: str | Path | None, download: bool) -> Pat
 def remember_place(data: FoundData, digest: int) -> None:
     """A checkpoint holds only the name of a named set, so that sharing it shows no path. The cache holds that."""
     with suppress(ImportError, OSError):
-        if data.name != "sample":
+        if data.name != "sample" and data.format != "generated":
             write_text(cache_folder() / "places" / str(digest), str(data.path))
 
 

@@ -15,7 +15,7 @@ class Task:
     """What a network is built for."""
 
     classes: tuple[str, ...]
-    image_shape: tuple[int, int, int]  # channels, rows and columns as the data set stores them
+    image_shape: tuple[int, ...]  # channels, rows and columns as the data set stores them; or parts and features
     size: int  # the side that the first layer sees
     fit: str = "resize"  # or "window": pad or crop about the centre
     mean: tuple[float, ...] = (0.0,)
@@ -24,6 +24,10 @@ class Task:
     @property
     def channels(self) -> int:
         return self.image_shape[0]
+
+    @property
+    def inputs(self) -> str:
+        return "images" if len(self.image_shape) == 3 else "sets of parts"
 
     @property
     def window(self) -> int | None:
@@ -36,7 +40,12 @@ class Task:
         return dataset.moved(rotate=rotate, shift=shift, canvas=canvas)
 
     def check(self, shape: tuple[int, ...]) -> None:
-        """Refuse a batch shape that is neither the data set's nor the first layer's."""
+        """Refuse a batch shape that is neither the data set's nor the first layer's. A set may have any size."""
+        if self.inputs != "images":
+            if len(shape) != 3 or shape[-1] != self.image_shape[-1] or not shape[1]:
+                wanted = f"[batch, parts, {self.image_shape[-1]}]"
+                raise InputError(f"the model takes sets of parts {wanted}, but these have shape {list(shape)}")
+            return
         accepted = dict.fromkeys([self.image_shape, (self.channels, self.size, self.size)])
         if tuple(shape[1:]) not in accepted:
             wanted = " or ".join(f"[batch, {c}, {h}, {w}]" for c, h, w in accepted)
@@ -44,7 +53,7 @@ class Task:
 
 
 class Prepare(nn.Module):
-    """Takes uint8 images, or floats from 0 to 1; fits them to size and normalises them."""
+    """Takes uint8 images, or floats from 0 to 1; fits them to size and normalises them. Parts stay as they are."""
 
     mean: Tensor
     std: Tensor
@@ -60,5 +69,8 @@ class Prepare(nn.Module):
         return fitted(unit_range(images).to(self.mean.dtype), self.task.size, self.task.fit)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.task.inputs != "images":
+            self.task.check(images.shape)
+            return images.to(self.mean.dtype)
         normalised = (self.pixels(images) - self.mean) / self.std
         return normalised.contiguous(memory_format=torch.channels_last)

@@ -91,8 +91,11 @@ class Network(nn.Module):
                 routed.update({f"{name}.{part}": result for part, result in parts.items()})
             else:
                 state = routed[name] = stage(state.outputs, state.activations)
-        outcome = NetworkOutput(self.readout(state), routed)
+        outcome = NetworkOutput(self.read_scores(state, routed), routed)
         if self.decoder is not None and labels is not None:
             class_poses = outcome.routed[self.stage_names[-1]].outputs
             outcome.reconstruction_error = self.decoder(class_poses, labels, self.prepare.pixels(images))
         return outcome
+
+    def read_scores(self, last: Any, routed: dict[str, RoutingResult]) -> Tensor:
+        return self.readout(last)

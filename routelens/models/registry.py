@@ -24,16 +24,17 @@ class Architecture:
     smallest_size: int
     defaults: dict[str, Any]  # training settings
     router_options: dict[str, dict[str, Any]]  # by router: the options that it trains with here
+    inputs: str  # as `Task.inputs`
 
 
 ARCHITECTURES: dict[str, Architecture] = {}
 
 
 def architecture(
-    name: str, smallest_size: int, router_options: dict[str, dict[str, Any]] | None = None, **defaults: Any
+    name: str, smallest_size: int, router_options: dict[str, dict[str, Any]] | None = None, inputs: str = "images", **defaults: Any
 ) -> Callable[[Builder], Builder]:
     def register(builder: Builder) -> Builder:
-        ARCHITECTURES[name] = Architecture(builder, smallest_size, defaults, router_options or {})
+        ARCHITECTURES[name] = Architecture(builder, smallest_size, defaults, router_options or {}, inputs)
         return builder
 
     return register
@@ -48,6 +49,9 @@ def find_architecture(name: str) -> Architecture:
 def build(name: str, task: Task, routing: Routing | None = None, **options: Any) -> Network:
     """A new network with random weights."""
     found = find_architecture(name)
+    if task.inputs != found.inputs:
+        takers = ", ".join(other for other, each in ARCHITECTURES.items() if each.inputs == task.inputs)
+        raise InputError(f"{name} takes {found.inputs}, but the data holds {task.inputs}; give --arch, one of: {takers}")
     if task.size < found.smallest_size:
         side = found.smallest_size
         raise InputError(f"{name} needs images of at least {side} px, not {task.size}; give --size {side}")

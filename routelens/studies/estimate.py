@@ -18,7 +18,7 @@ from routelens.training.schedules import Schedule
 from routelens.training.setup import ARCHITECTURE_OPTIONS, Rows, new_model
 from routelens.training.step import Stepper
 
-CPU_BATCH = 8  # a CPU's time is near enough in proportion to the batch; a GPU's is not
+CPU_BATCH = 8  # on images, a CPU's time is near enough in proportion to the batch; a GPU's is not
 COSTLY = ("arch", "size", "router", "iters", "links", "precision", *ARCHITECTURE_OPTIONS)
 
 
@@ -27,13 +27,14 @@ def list_runs(plans: list[Plan], device: torch.device) -> pd.DataFrame:
     rows: dict[str, dict[str, object]] = {}
     seconds_per_image = {}
     for plan in plans:
-        shape, images = _sizes(plan) if plan.rows else ((), 0)
+        example, images = _example(plan) if plan.rows else (_noise((1, 1, 1)), 0)
+        shape = example.stored.shape[1:]
         for cell, run, _ in plan.rows:
             minutes = 0.0
             for each in filter(None, (run, run.pretraining) if not run.checkpoint.exists() else ()):
                 key = digest([shape, [asdict(each.settings)[name] for name in COSTLY]])
                 if key not in seconds_per_image:
-                    seconds_per_image[key] = _seconds_per_image(each.settings, shape, device)
+                    seconds_per_image[key] = _seconds_per_image(each.settings, example, device)
                 minutes += _images_seen(each, images) * seconds_per_image[key] / 60
             to_do = "to measure" if run.checkpoint.exists() else "to train"
             state = "finished" if run.finished else "no data" if plan.missing else to_do
@@ -42,12 +43,16 @@ def list_runs(plans: list[Plan], device: torch.device) -> pd.DataFrame:
     return pd.DataFrame(rows.values())
 
 
-def _sizes(plan: Plan) -> tuple[tuple[int, ...], int]:
-    """The shape of an image, and the number of them for training."""
+def _example(plan: Plan) -> tuple[Dataset, int]:
+    """Images of the right shape, and the number of them for training."""
     if plan.data.format == "missing":
-        return SOURCES[plan.data.name].shape if plan.data.name else (3, 128, 128), plan.study.images
+        return _noise(SOURCES[plan.data.name].shape if plan.data.name else (3, 128, 128)), plan.study.images
     dataset = plan.data.read("train", 32)  # the side matters only to folders, whose runs set their own
-    return dataset.stored.shape[1:], len(dataset)
+    return dataset, len(dataset)
+
+
+def _noise(shape: tuple[int, ...]) -> Dataset:
+    return Dataset(np.random.RandomState(0).randint(0, 256, (2, *shape), np.uint8), np.arange(2), tuple("0123456789"))
 
 
 def _images_seen(run: Run, images: int) -> int:
@@ -59,11 +64,12 @@ def _images_seen(run: Run, images: int) -> int:
     )
 
 
-def _seconds_per_image(settings: Settings, shape: tuple[int, ...], device: torch.device) -> float:
-    batch = settings.batch_size if device.type == "cuda" else min(settings.batch_size, CPU_BATCH)
+def _seconds_per_image(settings: Settings, example: Dataset, device: torch.device) -> float:
+    in_proportion = device.type != "cuda" and example.holds_images
+    batch = min(settings.batch_size, CPU_BATCH) if in_proportion else settings.batch_size
     settings = replace(settings, batch_size=batch, compile="off")
-    noise = np.random.RandomState(0).randint(0, 256, (batch, *shape), np.uint8)
-    training = Rows(Dataset(noise, np.arange(batch) % 2, tuple("0123456789")), np.arange(batch))
+    rows = np.arange(batch) % len(example)
+    training = Rows(Dataset(example.stored[rows], example.positions[rows], example.classes), np.arange(batch))
     batches = TrainingBatches(training.dataset, training.rows, batch, 0, device)
     stepper = Stepper(new_model(settings, training).to(device), batches, Schedule(settings, 1), ProcessGroup(device))
     for step in range(2):  # the first warms up

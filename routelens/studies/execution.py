@@ -72,7 +72,7 @@ class Job:
             "collapsed": model.info["collapsed"],
             "train_images": len(training.rows),
             "steps": sum(each.info["history"][-1]["step"] for each in [*earlier, model]),
-            "size": model.task.size,
+            "size": model.task.size if model.task.inputs == "images" else None,
         }
         for measurement in self.run.measurements.values():
             if not self.run.result(measurement):

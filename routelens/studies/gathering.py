@@ -68,10 +68,10 @@ def _caption(plan: Plan, table: pd.DataFrame) -> str:
     split = " or ".join(sorted({"validation" if run.settings.validation else "test" for _, run, _ in plan.rows}))
     as_published = plan.data_name == plan.study.data and (done.train_images == plan.study.images).all()
     warning = "" if not plan.study.images or (plan.scale == "paper" and as_published) else " Not the published setting."
+    examples, size = ("images", f" at {span('size')} px") if done["size"].notna().any() else ("scenes", "")
     return (
-        f"{plan.scale.capitalize()} scale on {plan.data_name}: {span('train_images')} training images at "
-        f"{span('size')} px, {span('steps')} steps, "
-        f"scored on {span('test_images')} {split} images{_faces(plan)}.{warning}"
+        f"{plan.scale.capitalize()} scale on {plan.data_name}: {span('train_images')} training {examples}{size}, "
+        f"{span('steps')} steps, scored on {span('test_images')} {split} {examples}{_faces(plan)}.{warning}"
     )
 
 

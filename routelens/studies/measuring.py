@@ -4,11 +4,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from routelens.analyses.evaluation import ClassScores
 from routelens.analyses.runner import analyze
 from routelens.data.batches import Batches
 from routelens.data.dataset import at_most
+from routelens.data.sources import load_data
 from routelens.models import Network, rerouted
 from routelens.studies.metrics import find_metric
 from routelens.studies.runs import Measurement, digest
@@ -33,7 +35,7 @@ def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -
 
     answers = results["scores"].table
     scores = ClassScores.matrix(answers)
-    confidence = (scores if model.scores_are_lengths else scores.softmax(-1)).amax(-1)  # a length is read as a chance
+    confidence = _confidence(scores, model.scores_are_lengths, several=batches.dataset.labels.ndim == 2)
     values["overconfidence"] = 100 * float(confidence.mean()) - values["accuracy"]
     if "flipped" in metrics:
         plain = analyze(model, batches, {"scores": ClassScores}, seed=seed)["scores"].table
@@ -59,12 +61,23 @@ def accuracies_under(tests: list[dict[str, Any]], seed: int, model: Network, sco
     return columns
 
 
+def _confidence(scores: Tensor, are_lengths: bool, several: bool) -> Tensor:
+    """The chance that the model gives its whole answer. A length is read as a chance."""
+    if not several:
+        return (scores if are_lengths else scores.softmax(-1)).amax(-1)
+    chances = scores if are_lengths else scores.sigmoid()
+    return chances.maximum(1 - chances).prod(-1)
+
+
 def _history_column(test: dict[str, Any]) -> str:
     return "accuracy" if test.keys() <= {"limit"} else f"accuracy/{digest(test)}"
 
 
 def _batches(model: Network, scored: Rows, test: dict[str, Any]) -> Batches:
     settings = model.info["settings"]
+    if "data" in test:
+        dataset = load_data(test["data"])
+        scored = Rows(dataset, np.arange(len(dataset)))
     rotate, shift = test.get("rotate", settings["test_rotate"]), test.get("shift", settings["test_shift"])
     return Batches(model.task.tested_on(scored.dataset, rotate, shift), rows=at_most(scored.rows, test.get("limit")))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from routelens.data.catalogue import SOURCES
-from routelens.data.sources import FoundData, find_data
+from routelens.data.sources import FoundData, find_data, is_named
 from routelens.errors import InputError
 from routelens.studies.metrics import FACE_METRICS, METRICS
 from routelens.studies.runs import Measurement, Run, Runs, digest
@@ -31,7 +31,7 @@ class Plan:
     def folder_name(self) -> str:
         """Results on other data than the study's own do not replace those on it."""
         replaced = self.replaced and self.data_name != self.study.data
-        return f"{self.study.name}-{self.scale}" + (f"-{self.data_name}" if replaced else "")
+        return f"{self.study.name}-{self.scale}" + (f"-{self.data_name.replace(':', '-')}" if replaced else "")
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Planner:
 
     def _find(self, name: str) -> tuple[FoundData, str]:
         """The data, or a placeholder and the reason. A relative path may also lie under `data_dir`."""
-        named = name in SOURCES
+        named = is_named(name)
         path = self.data_dir / name if self.data_dir and (self.data_dir / name).exists() else Path(name)
         try:
             return find_data(name if named else path, self.data_dir, download=not self.dry), ""

@@ -95,7 +95,8 @@ def warn_of_missing_data(plans: list[Plan]) -> None:
 
 def run_missing(runs: Runs, execute: Executor, threads: int) -> list[Run]:
     """Returns the runs that failed."""
-    todo = [run for run in runs.by_key.values() if not run.finished]
+    # Seed by seed, so that a study that is cut short has every row.
+    todo = sorted((run for run in runs.by_key.values() if not run.finished), key=lambda run: run.settings.seed)
     trained = sum(run.checkpoint.exists() for run in todo)
     log.info("%d runs: %d to train, and %d only to measure", len(runs.by_key), len(todo) - trained, trained)
     for run in todo:

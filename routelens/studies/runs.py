@@ -115,7 +115,7 @@ class Runs:
         return plugins if name in BASELINES else plugins + router_digests(find_router(name))
 
     def data_digest(self, data: FoundData) -> str:
-        return str(data.path) if data.format == "missing" else self.content_digest(data.path)
+        return str(data.path) if data.format in ("missing", "generated") else self.content_digest(data.path)
 
     def add(self, cell: Cell, data: FoundData, other_data: FoundData | None, measurement: Measurement) -> Run:
         """`other_data` is what the cell pretrains on."""

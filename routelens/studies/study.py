@@ -12,7 +12,7 @@ from routelens.studies.metrics import find_metric
 
 SCALES = ("smoke", "quick", "paper")
 MAX_CELLS = 10_000
-TEST_KEYS = {"router": str, "links": str, "iters": int, "rotate": int | float, "shift": int, "limit": int}
+TEST_KEYS = {"router": str, "links": str, "iters": int, "rotate": int | float, "shift": int, "limit": int, "data": str}
 STUDY_KEYS = {
     **dict.fromkeys(["title", "data", "get_data", "baseline", "published"], str),
     **dict.fromkeys(["metrics", "figures"], list),
@@ -133,6 +133,10 @@ def _checked_test(test: dict[str, Any]) -> dict[str, Any]:
     """Now, and not once the runs have been trained."""
     _checked_types(test, TEST_KEYS, "key of a test")
     checked({name: value for name, value in test.items() if name != "limit"})
+    if "data" in test:
+        from routelens.data.generated import generator_of  # late: it imports torch
+
+        generator_of(test["data"])
     if test.get("limit", 1) < 1:
         raise InputError(f"a test's limit must be at least 1, not {test['limit']}")
     return test

@@ -86,5 +86,5 @@ class HistoryRows:
 
 def has_collapsed(accuracy: float, labels: np.ndarray) -> bool:
     """Whether a run went less than a tenth of the way from guessing the commonest class to being always right."""
-    guessing = np.unique(labels, return_counts=True)[1].max() / len(labels)
+    guessing = np.unique(labels, axis=0, return_counts=True)[1].max() / len(labels)
     return bool(accuracy < guessing + 0.1 * (1 - guessing))

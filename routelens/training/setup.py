@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from routelens.analyses.analysis import find_analysis
-from routelens.data.catalogue import SOURCES
 from routelens.data.classes import ModelClasses
 from routelens.data.dataset import Dataset, at_most
-from routelens.data.sources import FoundData, find_data
+from routelens.data.sources import FoundData, find_data, is_named
 from routelens.data.transforms import unit_range
 from routelens.errors import InputError
 from routelens.models import Network, Task, build
@@ -22,7 +21,8 @@ from routelens.routing import Routing
 from routelens.settings import FIELDS, Settings
 
 log = logging.getLogger("routelens")
-ARCHITECTURE_OPTIONS = ("stem", "capsule_layers", "regroup", "decoder", "class_gain")
+ARCHITECTURE_OPTIONS = ("stem", "capsule_layers", "regroup", "decoder", "class_gain", "readout")
+IMAGE_SETTINGS = ("size", "fit", "mean", "std", "flip", "shift", "rotate", "jitter", "test_shift", "test_rotate")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def complete(asked: dict[str, Any], data_dir: str | Path | None) -> tuple[Settin
     for name in plain.record:
         find_analysis(name)
     data = find_data(plain.data, data_dir)
-    return replace(completed(asked, data), data=plain.data if plain.data in SOURCES else str(data.path)), data
+    return replace(completed(asked, data), data=plain.data if is_named(plain.data) else str(data.path)), data
 
 
 def completed(asked: dict[str, Any], data: FoundData) -> Settings:
@@ -76,6 +76,7 @@ def idle_settings(settings: Settings, model: Network) -> list[str]:
         "entropy_weight": (routed and not settings.detach_links, "routed links that are not detached"),
         **dict.fromkeys(["lr_drops", "lr_decay"], (settings.lr_schedule == "steps", "lr_schedule steps")),
         **dict.fromkeys(["router", "iters", "links"], (bool(model.stage_names), "a capsule network")),
+        **dict.fromkeys(IMAGE_SETTINGS, (model.task.inputs == "images", "images")),
     }
     return [
         f"{name} has no effect: it needs {need}"
@@ -95,7 +96,11 @@ def split_data(settings: Settings, data: FoundData) -> tuple[Rows, Rows]:
         ModelClasses(dataset.classes).places(torch.from_numpy(test.labels), test, None)  # refuses a class that is new
         scored = Rows(test, np.arange(len(test)))
     kept = at_most(kept, settings.limit)
-    if len(np.unique(dataset.labels[kept])) < 2:
+    if dataset.labels.ndim == 2 and settings.loss not in ("auto", "margin", "cross-entropy"):
+        raise InputError(f"the loss {settings.loss} picks one class, but an example of {data.title} may show several")
+    if dataset.labels.ndim == 2 and settings.decoder:
+        raise InputError(f"the decoder draws one class, but an example of {data.title} may show several")
+    if (dataset.labels[kept] == dataset.labels[kept[:1]]).all():
         raise InputError(f"the training images of {settings.data} are all of one class; a classifier needs two")
     if not len(scored.rows):
         raise InputError(f"{settings.data} has too few images to leave any for testing or validation")
@@ -114,7 +119,7 @@ def new_model(settings: Settings, training: Rows) -> Network:
     torch.manual_seed(settings.seed)
     model = build(settings.arch, _task(settings, training), routing_of(settings), **chosen)
     if not model.stage_names and (settings.entropy_weight or settings.record_agreement):
-        raise InputError(f"{settings.arch} is a CNN: it has no links for entropy_weight or record_agreement")
+        raise InputError(f"{settings.arch} has no routed layer, and so no links for entropy_weight or record_agreement")
     if settings.init_from:
         _start_from(model, Path(settings.init_from))
     return model
@@ -122,6 +127,8 @@ def new_model(settings: Settings, training: Rows) -> Network:
 
 def _task(settings: Settings, training: Rows) -> Task:
     images = training.dataset.stored
+    if not training.dataset.holds_images:
+        return Task(training.dataset.classes, images.shape[1:], size=1)
     _, channels, rows, columns = images.shape
     sample = unit_range(torch.from_numpy(images[at_most(training.rows, 2**25 // images[0].size + 2)]))
     mean = settings.mean or sample.mean((0, 2, 3)).tolist()

@@ -13,7 +13,7 @@ from routelens.models import Network
 from routelens.routing import RoutingResult
 from routelens.routing.history import keeping_last_steps
 from routelens.routing.weights import refuse_outside_weights
-from routelens.training.losses import total_loss
+from routelens.training.losses import accuracy, total_loss
 from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
 from routelens.training.setup import routing_of
@@ -44,12 +44,12 @@ class Stepper:
     def gradients(self, step: int) -> Tensor:
         """Set the gradients of `step`'s batch. Returns its loss, its accuracy and the gradient's norm."""
         self.optimizer.zero_grad()
-        loss, accuracy = self.forward(*self._inputs(step, self.processes.share(self.settings.batch_size)))
+        loss, right = self.forward(*self._inputs(step, self.processes.share(self.settings.batch_size)))
         if step == 0:
             refuse_outside_weights(loss, self.model)
         loss.backward()
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        statistics = torch.stack([loss.detach(), accuracy])
+        statistics = torch.stack([loss.detach(), right])
         self.processes.average([statistics, *gradients])
         norm = nn.utils.get_total_norm(gradients)
         if self.clip:
@@ -96,13 +96,16 @@ class Stepper:
 
     def _inputs(self, step: int, share: slice) -> tuple[Tensor, Tensor, Tensor]:
         # Random links are drawn from torch's own generator. Seeding it here leaves no state to save.
-        torch.manual_seed(hash((self.settings.seed, step, self.processes.rank)))
+        # `torch.manual_seed` would also note the seed for every absent kind of device, at a millisecond a step.
+        seed = torch.default_generator.manual_seed if self.processes.device.type == "cpu" else torch.manual_seed
+        seed(hash((self.settings.seed, step, self.processes.rank)))
         images, labels, draws = self.batches.at(step, share)
         weight = torch.full((), self.schedule.entropy_weight(step), device=images.device)
-        return self.augment(images, draws, self.model.task.size, self.model.task.fit), labels, weight
+        task = self.model.task
+        return self.augment(images, draws, task.size, task.fit) if task.inputs == "images" else images, labels, weight
 
     def _loss_and_accuracy(self, images: Tensor, labels: Tensor, entropy_weight: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
             outcome = self.model.run(images, labels)
         loss = total_loss(self.settings, outcome, labels, self.model.scores_are_lengths, entropy_weight)
-        return loss, (outcome.scores.argmax(-1) == labels).float().mean()
+        return loss, accuracy(outcome.scores, labels, self.model.scores_are_lengths)

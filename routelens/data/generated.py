@@ -1,0 +1,42 @@
+"""Data sets that are generated from a seed. Their options follow the name: `scenes:objects=7,noise=0.1`."""
+
+from dataclasses import fields
+from typing import Any, Protocol
+
+from routelens.data.dataset import Dataset, Split
+from routelens.data.scenes import Scenes
+from routelens.errors import InputError, unknown
+
+
+class Generator(Protocol):
+    """A dataclass whose fields are the options. Each has a default, which gives its type."""
+
+    def read(self, split: Split) -> Dataset: ...
+
+
+GENERATORS: dict[str, Any] = {"scenes": Scenes}
+
+
+def is_generated(data: str) -> bool:
+    return data.partition(":")[0] in GENERATORS
+
+
+def generator_of(data: str) -> Generator:
+    """An option that is given twice takes its last value, so that options can be added to any name."""
+    name, _, options = data.partition(":")
+    if name not in GENERATORS:
+        raise unknown("generated data set", name, GENERATORS)
+    types = {each.name: type(each.default) for each in fields(GENERATORS[name])}
+    values = {}
+    for option in filter(None, options.split(",")):
+        key, equals, text = (part.strip() for part in option.partition("="))
+        if not equals:
+            raise InputError(f"write the options of {name} as {name}:NAME=VALUE,NAME=VALUE, not {option!r}")
+        if key not in types:
+            raise unknown(f"option of {name}", key, types)
+        try:
+            values[key] = types[key](text)
+        except ValueError:
+            wanted = "a whole number" if types[key] is int else "a number"
+            raise InputError(f"{key} must be {wanted}, not {text!r}") from None
+    return GENERATORS[name](**values)
