@@ -29,6 +29,7 @@ from .analyses.measures import (
 )
 from .analyses.parse_tree import ParseTree as ParseTree, parse_tree as parse_tree, plot_parse_trees as plot_parse_trees
 from .analyses.polarization import plot_polarization as plot_polarization, polarization as polarization
+from .analyses.recovery import recovery as recovery
 from .analyses.result import Result as Result, Results as Results
 from .analyses.runner import analyze as analyze
 from .capture import (

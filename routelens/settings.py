@@ -50,7 +50,8 @@ class Settings:
 
     data: str = setting(
         "sample",
-        "sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, scenes[:NAME=VALUE,...], or a path.",
+        "sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, scenes, or a path. "
+        "The options of generated data follow its name, as in scenes:objects=7,noise=0.1.",
     )
     limit: int | None = setting(None, "Train on only this many images.", low=2)
     validation: float = setting(

@@ -81,6 +81,10 @@ class Analysis:
         """Width and height in inches."""
         return COLUMN_WIDTH, 2.4
 
+    def drawn_table(self, table: pd.DataFrame, details: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+        """What `plot` is given, for a figure that shows the `details` too."""
+        return table
+
     def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
         """Draw the table of one group on a matplotlib figure. Without this, the `headline` columns are drawn."""
         raise NotImplementedError

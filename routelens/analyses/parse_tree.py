@@ -6,6 +6,7 @@ import json
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -17,12 +18,17 @@ from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.mean_tree import MeanTree
 from routelens.analyses.parse.derivation import Derivation, Node
 from routelens.analyses.parse.drawing import INCHES_PER_COLUMN, KEY, LEVEL, depth_of, draw_tree, leaves
-from routelens.capture.adapter import LINKS, OUTPUTS, Adapter
+from routelens.analyses.parse.scene import PANEL, SCENE_KEY, SceneParse, draw_scenes
+from routelens.analyses.parse.truth import true_parents
+from routelens.capture.adapter import LINKS, OUTPUTS, STEPS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.live import LiveModel
 from routelens.capture.opening import adapter_for
+from routelens.capture.scores import answers
 from routelens.capture.sensitivity import Sensitivity
 from routelens.data.batch import Batch
+from routelens.data.batches import Batches
+from routelens.data.scenes import are_scenes
 from routelens.drawing import (
     PAGE_WIDTH,
     AnyFigure,
@@ -31,7 +37,7 @@ from routelens.drawing import (
     figure_style,
     png_bytes,
 )
-from routelens.errors import InputError, unknown
+from routelens.errors import InputError, NotApplicable, unknown
 
 REGION = ["x", "y", "width", "height"]
 COLUMNS = ["depth", "layer", "position", "output", "input", "chosen", "link", "support", *REGION]
@@ -42,11 +48,12 @@ class ParseTree:
     """One image's derivation. A notebook draws it, and `table()` lists its links."""
 
     root: Node = field(repr=False)  # plain values, ready for JSON
-    image: np.ndarray = field(repr=False)  # [row, column, channel]
+    image: np.ndarray = field(repr=False)  # [row, column, channel]; or a scene's [part, feature]
     label: str  # the class that is derived
     score: float
     predicted: str
     title: str = ""
+    scene: SceneParse | None = field(default=None, repr=False)  # if it is of a scene, which is then drawn in its place
 
     def table(self) -> pd.DataFrame:
         """One row for each OR node, level by level."""
@@ -74,6 +81,8 @@ class ParseTree:
     @property
     def summary(self) -> str:
         root, subject = self.root, self.title or "the image"
+        if self.scene:
+            return self.scene.summary(self.title or "the scene")
         if not root["children"]:
             return f"In {subject}, no child prefers one parent to the others, so there is no tree."
         if not root["chosen_by"]:
@@ -118,7 +127,7 @@ class ParseTrees(Analysis):
 
     def __init__(
         self,
-        images: Mapping[str, Tensor] | None = None,
+        images: Mapping[str, Tensor | Batches] | None = None,
         label: int | str | None = None,
         width: int = 6,
         one_class: bool = False,
@@ -163,15 +172,22 @@ class ParseTrees(Analysis):
 
 
 def parse_tree(
-    model: nn.Module, image: Tensor, *, label: int | str | None = None, width: int = 6, title: str = ""
+    model: nn.Module, image: Tensor | Batches, *, label: int | str | None = None, width: int = 6, title: str = ""
 ) -> ParseTree:
-    """The tree under the class `label`, by default the predicted one, with at most `width` children in a level."""
+    """The tree under the class `label`, by default the predicted one, with at most `width` children in a level.
+
+    `Batches(dataset, rows=[row])` in place of an image brings its true parents with it.
+    """
     live = adapter_for(model).live()
     return _derive(live, _batch_of(live, image), None, label, width, title)
 
 
-def _batch_of(model: LiveModel, image: Tensor) -> Batch:
+def _batch_of(model: LiveModel, image: Tensor | Batches) -> Batch:
+    if isinstance(image, Batches):
+        return next(model.batches(image)).take(torch.tensor([0]))
     image = torch.as_tensor(image)
+    if image.ndim > 1 and are_scenes(scenes := image.reshape(-1, *image.shape[-2:])) and len(scenes) == 1:
+        return next(model.batches([scenes]))
     if image.ndim not in (3, 4) or (image.ndim == 4 and len(image) != 1):
         raise InputError(f"a parse tree needs one image [channels, rows, columns], not shape {list(image.shape)}")
     return next(model.batches([image.reshape(1, *image.shape[-3:])]))
@@ -191,8 +207,30 @@ def _derive(
         predicted = int(scores.argmax())
         number = predicted if label is None else _class_number(label, classes)
         root = Derivation(sensitivity, number).grow(width)
-    pixels = sensitivity.image[0].float().permute(1, 2, 0).numpy(force=True)
-    return ParseTree(root, pixels, classes[number], float(scores[number]), classes[predicted], title)
+    image, scene = sensitivity.image[0].float().numpy(force=True), None
+    if image.ndim == 2:
+        scene = _scene_parse(model.observed(sensitivity.twice, iterations, {LINKS, STEPS}), image, classes)
+    else:
+        image = image.transpose(1, 2, 0)
+    return ParseTree(root, image, classes[number], float(scores[number]), classes[predicted], title, scene)
+
+
+def _scene_parse(run: CapturedBatch, parts: np.ndarray, classes: tuple[str, ...]) -> SceneParse:
+    """Its levels are the layer that routes the parts, the layer that routes that one's outputs, and so on."""
+    steps, inputs = {}, len(parts)
+    for name, layer in run.trace.items():
+        if layer.links[-1].shape[1:-1] == (inputs,):
+            steps[name], inputs = layer.couplings[:, 0].float().numpy(force=True), layer.links[-1].shape[-1]
+    if not steps:
+        raise NotApplicable(f"no layer routes the scene's {len(parts)} parts one by one, so there is no parse to draw")
+    sizes = [each.shape[-1] for each in steps.values()]
+    # Outputs are named where the classes are those of every level in turn.
+    known = iter(classes if sum(sizes) == len(classes) else ())
+    names = [[next(known, str(output)) for output in range(size)] for size in sizes]
+    truth = true_parents(run) if run.parents is not None else {}
+    parents = [truth[name][0].numpy(force=True) for name in takewhile(truth.__contains__, steps)]
+    answer = answers(run.scores[:1], torch.zeros_like(run.scores[:1], dtype=torch.bool))[0].split("+")
+    return SceneParse(parts, [*steps.values()], names, parents, [classes[int(n)] for n in answer if n.isdecimal()])
 
 
 def _class_number(label: int | str, classes: tuple[str, ...]) -> int:
@@ -205,6 +243,9 @@ def _class_number(label: int | str, classes: tuple[str, ...]) -> int:
 
 def _layout(trees: Sequence[ParseTree]) -> tuple[float, int, float, float]:
     """The columns and levels that each tree gets, and the width and height of them all, in inches."""
+    if scenes := [tree.scene for tree in trees if tree.scene]:
+        panels = max(len(scene.panels) for scene in scenes)
+        return panels, 1, PANEL * max(panels, 3), (PANEL + 0.05) * len(scenes)
     columns = max(4, *(leaves(tree.root) for tree in trees)) + 0.8
     depth = max(depth_of(tree.root) for tree in trees)
     unit = INCHES_PER_COLUMN * (1 if len(trees) == 1 else 0.83)
@@ -221,7 +262,7 @@ def plot_parse_trees(
         upper = figure = canvas(figure, width, height + 0.35)
     else:
         tall, side = MeanTree().figure_size(mean)[1], PAGE_WIDTH - 4.2
-        if len(trees) == 1:
+        if len(trees) == 1 and not trees[0].scene:
             figure = canvas(figure, width + side, max(height, tall) + 0.35)
             upper, rest = figure.subfigures(1, 2, width_ratios=[width, side], squeeze=False).flat
         else:
@@ -229,7 +270,10 @@ def plot_parse_trees(
             upper, rest = figure.subfigures(2, 1, height_ratios=[height, tall], squeeze=False).flat
         MeanTree().plot(mean, rest)
         add_caption(rest, f"Mean tree. {caption}".strip())
-    for axes, tree in zip(upper.subplots(1, len(trees), squeeze=False).flat, trees, strict=True):
-        draw_tree(axes, tree.root, tree.image, tree.heading, columns, depth)
-    upper.supxlabel(textwrap.fill(KEY, int(19 * width)), fontsize="x-small", color="0.3")
+    if scenes := [tree.scene for tree in trees if tree.scene]:
+        draw_scenes(upper, scenes, [tree.title for tree in trees])
+    else:
+        for axes, tree in zip(upper.subplots(1, len(trees), squeeze=False).flat, trees, strict=True):
+            draw_tree(axes, tree.root, tree.image, tree.heading, columns, depth)
+    upper.supxlabel(textwrap.fill(SCENE_KEY if scenes else KEY, int(19 * width)), fontsize="x-small", color="0.3")
     return figure

@@ -97,7 +97,8 @@ class Result:
     def plot(self, caption: str | None = None, *, figure: AnyFigure | None = None) -> AnyFigure:
         """A matplotlib figure. `figure` is one of your own, or a subfigure, to draw on."""
         with blaming_plugins(f"the analysis {self.name} failed"):
-            return draw(self._own_part, self.table, self.caption if caption is None else caption, figure, self.by)
+            table = self.table if self.by else self.analysis.drawn_table(self.table, self.details)
+            return draw(self._own_part, table, self.caption if caption is None else caption, figure, self.by)
 
     def numbers(self) -> dict[str, float]:
         """The headline columns as a flat dict, such as {"entropy/classes": 0.93}, at the highest iteration count."""

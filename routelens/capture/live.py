@@ -53,7 +53,7 @@ class LiveModel(Adapter):
         trained_on = self.info.get("data_name") or self.info.get("settings", {}).get("data", "")
         self.classes = ModelClasses(tuple(self.task.classes) if self.task else None, trained_on)
         if network and not self.own_layers:
-            self.no_links = f"{self.description} is a CNN: it has no routed layer"
+            self.no_links = f"{self.description} has no routed layer"
         self._state = ModelState(model, GUARDED_BYTES if self.foreign else 0)
         self._gained: Attributes = {}
         self._first: Batch | None = None

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from routelens.capture.live import LiveModel
 from routelens.capture.scores import class_scores
 from routelens.capture.trace import Trace
 from routelens.data.batch import Batch
+from routelens.data.scenes import are_scenes
 from routelens.data.transforms import unit_range
 from routelens.errors import NotApplicable
 from routelens.routing import RoutingResult
@@ -34,9 +36,9 @@ class Sensitivity:
     """A batch of one image, run with its links held as constants that gradients can reach."""
 
     def __init__(self, model: LiveModel, one: Batch, iterations: int | None) -> None:
-        images = [each for each in (one.tensor, *one.fields.values()) if isinstance(each, Tensor) and each.ndim == 4]
+        images = [each for each in (one.tensor, *one.fields.values()) if _is_picture(each)]
         if len(images) != 1 or not (images[0].is_floating_point() or images[0].dtype == torch.uint8):
-            raise NotApplicable("a parse tree needs a model of images [batch, channels, rows, columns]")
+            raise NotApplicable("a parse tree needs a model of images [batch, channels, rows, columns], or of scenes")
         self.model, self.iterations = model, iterations
         self.image = unit_range(images[0]).detach().clone().requires_grad_()
         self.twice = one.take(torch.tensor([0, 0]))  # since many a model squeezes away a batch of one
@@ -74,7 +76,7 @@ class Sensitivity:
                 stack.enter_context(layer.register_forward_hook(partial(keep, name)))
             stack.enter_context(editing(module, edit))
             trace = stack.enter_context(capture(module))
-            batch = self.twice.with_inputs(lambda each: self.image.repeat(2, 1, 1, 1) if each.ndim == 4 else each)
+            batch = self.twice.with_inputs(lambda each: torch.cat([self.image] * 2) if _is_picture(each) else each)
             return class_scores(call(module, batch, self.model.unused_keys), trace)[0], trace
 
     def _hold(self, layer: str, step: int, links: Tensor) -> Tensor:
@@ -97,8 +99,12 @@ class Sensitivity:
         return pixels, {name: each for name, each in zip(self.links, links, strict=True) if each is not None}
 
 
+def _is_picture(inputs: object) -> TypeGuard[Tensor]:
+    return (isinstance(inputs, Tensor) and inputs.ndim == 4) or are_scenes(inputs)
+
+
 def _region(gradient: Tensor | None) -> Box | None:
-    if gradient is None:
+    if gradient is None or gradient.ndim != 4:
         return None
     energy = gradient[0].cpu().double().square().sum(0)
     if not 0 < energy.sum() < torch.inf:

@@ -58,12 +58,14 @@ class Subject:
         scored.rows = scored.rows[~np.isin(scored.rows, rows)]
         return Batches(dataset, scored.batch_size, rows)
 
-    def chosen_images(self, files: tuple[Path, ...], rows: tuple[int, ...] = ()) -> dict[str, Tensor]:
+    def chosen_images(self, files: tuple[Path, ...], rows: tuple[int, ...] = ()) -> dict[str, Tensor | Batches]:
         """Images [channels, rows, columns] by title, as the model's data has them. By default, its first."""
         dataset = self.images.dataset
-        channels, height, width = dataset[0][0].shape
-        images = {}
+        images: dict[str, Tensor | Batches] = {}
         for file in files:
+            if not dataset.holds_images:
+                raise InputError(f"{dataset.name} holds sets of parts, which no image file does; give --index")
+            channels, height, width = dataset[0][0].shape
             pixels = torch.from_numpy(resize(read_image(file), height, width).copy()).permute(2, 0, 1) / 255
             if channels not in (1, 3):
                 raise InputError(f"the model's images have {channels} channels, which no image file has; give --index")
@@ -72,7 +74,7 @@ class Subject:
         for row in rows or ([] if files else [0]):
             if row >= len(dataset):
                 raise InputError(f"--index {row} is beyond the split, whose images are 0..{len(dataset) - 1}")
-            images[f"image {row}"] = dataset[row][0]
+            images[f"image {row}"] = Batches(dataset, rows=[row]) if dataset.parents else dataset[row][0]
         return images
 
 

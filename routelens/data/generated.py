@@ -26,7 +26,7 @@ def generator_of(data: str) -> Generator:
     name, _, options = data.partition(":")
     if name not in GENERATORS:
         raise unknown("generated data set", name, GENERATORS)
-    types = {each.name: type(each.default) for each in fields(GENERATORS[name])}
+    types: dict[str, type] = {each.name: type(each.default) for each in fields(GENERATORS[name])}
     values = {}
     for option in filter(None, options.split(",")):
         key, equals, text = (part.strip() for part in option.partition("="))

@@ -94,7 +94,7 @@ def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def decode_all(sources: list[Path | np.ndarray], shape: tuple[int, int] | None, title: str) -> np.ndarray:
+def decode_all(sources: list[Path | np.ndarray], shape: tuple[int, ...] | None, title: str) -> np.ndarray:
     """uint8 [image, channel, row, column], filled in place so that the images are in memory only once."""
 
     def pixels(source: Path | np.ndarray) -> np.ndarray:

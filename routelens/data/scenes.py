@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import RandomState  # unlike Generator, it promises the same stream in every NumPy version
+from torch import Tensor
 
 from routelens.data.dataset import Dataset, Split
 from routelens.errors import InputError, unknown
@@ -82,7 +83,9 @@ class Scenes:
             parents.append(_by_kind(owners, things.kinds, -1) if level else owners)
         parts, parents[-1] = self._observed(things, parents[-1], random)
         classes = OBJECTS + GROUPS if self.levels == 2 else OBJECTS
-        return Dataset(parts, np.hstack(labels[::-1]), classes, parents=dict(zip(PARENT_KEYS, parents[::-1], strict=False)))
+        return Dataset(
+            parts, np.hstack(labels[::-1]), classes, parents=dict(zip(PARENT_KEYS, parents[::-1], strict=False))
+        )
 
     def _allowed_kinds(self) -> list[tuple[int, ...]]:
         """Each set of kinds that the top level of a scene may show."""
@@ -107,6 +110,13 @@ class Scenes:
         observed[..., :POSE] = np.stack([places, directions], -1).view(np.float32)
         observed[..., :POSE] += self.noise * random.randn(*kinds.shape, POSE)
         return observed, parents
+
+
+def are_scenes(inputs: object) -> bool:
+    """Whether `inputs` are a batch of scenes, [scene, part, feature], going by their one-hot kinds."""
+    if not isinstance(inputs, Tensor) or inputs.ndim != 3 or inputs.shape[-1] != POSE + PART_KINDS:
+        return False
+    return bool(((inputs[..., POSE:] == 0) | (inputs[..., POSE:] == 1)).all())
 
 
 def _templates() -> tuple[Things, Things]:

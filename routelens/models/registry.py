@@ -31,7 +31,11 @@ ARCHITECTURES: dict[str, Architecture] = {}
 
 
 def architecture(
-    name: str, smallest_size: int, router_options: dict[str, dict[str, Any]] | None = None, inputs: str = "images", **defaults: Any
+    name: str,
+    smallest_size: int,
+    router_options: dict[str, dict[str, Any]] | None = None,
+    inputs: str = "images",
+    **defaults: Any,
 ) -> Callable[[Builder], Builder]:
     def register(builder: Builder) -> Builder:
         ARCHITECTURES[name] = Architecture(builder, smallest_size, defaults, router_options or {}, inputs)
@@ -50,8 +54,10 @@ def build(name: str, task: Task, routing: Routing | None = None, **options: Any)
     """A new network with random weights."""
     found = find_architecture(name)
     if task.inputs != found.inputs:
-        takers = ", ".join(other for other, each in ARCHITECTURES.items() if each.inputs == task.inputs)
-        raise InputError(f"{name} takes {found.inputs}, but the data holds {task.inputs}; give --arch, one of: {takers}")
+        others = ", ".join(other for other, each in ARCHITECTURES.items() if each.inputs == task.inputs)
+        raise InputError(
+            f"{name} takes {found.inputs}, but the data holds {task.inputs}; give --arch, one of: {others}"
+        )
     if task.size < found.smallest_size:
         side = found.smallest_size
         raise InputError(f"{name} needs images of at least {side} px, not {task.size}; give --size {side}")

@@ -17,7 +17,17 @@ from routelens.iterations import Counts, counts_asked
 from routelens.report.faults import Faults
 from routelens.report.page import OWN_ENTROPY, ModelReport, Report
 
-FIRST = ("evaluate", "intervene", "agreement", "polarization", "entropy", "measures", "parse-tree", "mean-tree")
+FIRST = (
+    "evaluate",
+    "recovery",
+    "intervene",
+    "agreement",
+    "polarization",
+    "entropy",
+    "measures",
+    "parse-tree",
+    "mean-tree",
+)
 
 
 def build_report(

@@ -76,7 +76,6 @@ def idle_settings(settings: Settings, model: Network) -> list[str]:
         "entropy_weight": (routed and not settings.detach_links, "routed links that are not detached"),
         **dict.fromkeys(["lr_drops", "lr_decay"], (settings.lr_schedule == "steps", "lr_schedule steps")),
         **dict.fromkeys(["router", "iters", "links"], (bool(model.stage_names), "a capsule network")),
-        **dict.fromkeys(IMAGE_SETTINGS, (model.task.inputs == "images", "images")),
     }
     return [
         f"{name} has no effect: it needs {need}"
@@ -118,6 +117,9 @@ def new_model(settings: Settings, training: Rows) -> Network:
     chosen = {name: value for name, value in options.items() if value != FIELDS[name].default}
     torch.manual_seed(settings.seed)
     model = build(settings.arch, _task(settings, training), routing_of(settings), **chosen)
+    for name in () if training.dataset.holds_images else IMAGE_SETTINGS:
+        if getattr(settings, name) != getattr(Settings(), name):
+            raise InputError(f"{name} is for images, and {training.dataset.name} holds sets of parts")
     if not model.stage_names and (settings.entropy_weight or settings.record_agreement):
         raise InputError(f"{settings.arch} has no routed layer, and so no links for entropy_weight or record_agreement")
     if settings.init_from:
@@ -128,7 +130,7 @@ def new_model(settings: Settings, training: Rows) -> Network:
 def _task(settings: Settings, training: Rows) -> Task:
     images = training.dataset.stored
     if not training.dataset.holds_images:
-        return Task(training.dataset.classes, images.shape[1:], size=1)
+        return Task(training.dataset.classes, images.shape[1:], size=1)  # a set has no side
     _, channels, rows, columns = images.shape
     sample = unit_range(torch.from_numpy(images[at_most(training.rows, 2**25 // images[0].size + 2)]))
     mean = settings.mean or sample.mean((0, 2, 3)).tolist()

@@ -47,7 +47,8 @@ def test_em_learns_in_convolutional_layers_too(tmp_path):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_each_architecture_trains_from_the_command_line(arch, tmp_path):
-    settings = {"arch": arch, "size": 17, "batch_size": 4, "validation": 0.002, "steps": 1, "device": "cpu"}
+    settings = {"arch": arch, "batch_size": 4, "validation": 0.002, "steps": 1, "device": "cpu"}
+    settings |= {"size": 17} if ARCHITECTURES[arch].inputs == "images" else {"data": "scenes:objects=2"}
     for lr in (0, 0.01):
         assert run_cli("train", *flags(**settings, lr=lr, out=tmp_path / f"{lr}.pt")) == 0
     still, moved = (dict(routelens.load(tmp_path / f"{lr}.pt").named_parameters()) for lr in (0, 0.01))

@@ -41,7 +41,13 @@ class Derivation:
         return root
 
     def _root(self) -> Node:
-        """The class's capsule, or where the last layer has no class capsules, the one that the score leans on most."""
+        """The class's capsule, or where the last layer has no class capsules, the one that the score leans on most.
+
+        Where the classes are the outputs of all layers in turn, as in a scene of two levels, it may be in any layer.
+        """
+        capsules = [(name, output) for name, links in self.links.items() for output in range(links.shape[-1])]
+        if len(capsules) == len(self.sensitivity.scores) and all(links.ndim == 2 for links in self.links.values()):
+            return self._and_node(capsules[self.label][0], capsules[self.label][1:])
         layer, support = [*self.support.items()][-1]
         weights = support.abs().sum(-2)
         if weights.shape[-1] == len(self.sensitivity.scores):
