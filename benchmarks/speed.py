@@ -278,8 +278,7 @@ def in_fresh_process(function: Callable, *arguments: object) -> object:
 
 
 TABLES = {
-    table.__name__: table
-    for table in (routing, routers, steps, calibrated, heads, analyses, sweep, memory, first_call)
+    table.__name__: table for table in (routing, routers, steps, calibrated, heads, analyses, sweep, memory, first_call)
 }
 
 

@@ -40,7 +40,8 @@ class Settings:
 
     router: str = setting(
         "dynamic",
-        "Router: dynamic, em, optim, group, attention, sda, sda-p1, calibrated, uniform, random, or a plugin's.",
+        "Router: dynamic, em, optim, group, attention, sda, sda-p1, calibrated, leave-one-out, self-routing, "
+        "inverted-attention, variational-bayes, sinkhorn, uniform, random, or a plugin's.",
     )
     iters: int = setting(3, "Routing iterations.", low=1, high=MAX_ITERATIONS)
     router_option: dict[str, Any] = setting({}, "An option of the router, as NAME=VALUE. May be repeated.")

@@ -68,7 +68,12 @@ def test_support_is_what_the_score_loses_without_the_link(checkpoint):
 
 @pytest.mark.parametrize(
     ("arch", "router"),
-    [*(("caps1", router) for router in ROUTERS), ("caps2", "dynamic"), ("caps3", "dynamic")],
+    # Untrained, self-routing has uniform links, and so no tree.
+    [
+        *(("caps1", router) for router in ROUTERS if router != "self-routing"),
+        ("caps2", "dynamic"),
+        ("caps3", "dynamic"),
+    ],
 )
 def test_a_child_comes_from_its_own_type_in_the_window_under_its_parent(arch, router):
     model = warmed(arch, router)

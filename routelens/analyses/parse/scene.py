@@ -89,7 +89,12 @@ def _draw_panel(axes: Axes, scene: SceneParse, levels: list[np.ndarray], reach: 
         axes.add_collection(LineCollection(lines, colors=colours, linewidths=1.3, zorder=1))
         places, shown = centres, np.isin(np.arange(len(names)), chosen)
         for output in np.flatnonzero(shown):
-            look: dict[str, Any] = {"color": inks[output], "markeredgecolor": "w", "mew": 0.5, "markersize": 9 + 2 * level}
+            look: dict[str, Any] = {
+                "color": inks[output],
+                "markeredgecolor": "w",
+                "mew": 0.5,
+                "markersize": 9 + 2 * level,
+            }
             axes.plot(*places[output], LEVEL_MARKERS[level % 2], zorder=4 + 2 * level, **look)
             (x, y), name = places[output], literal(names[output])
             axes.text(x, y, name, ha="center", va="center_baseline", size=6, color="w", zorder=5 + 2 * level)
