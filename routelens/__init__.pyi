@@ -16,6 +16,7 @@ from .analyses.compositionality import (
 )
 from .analyses.entropy import entropy as entropy, plot_entropy as plot_entropy
 from .analyses.evaluation import evaluate as evaluate
+from .analyses.experts import experts as experts, plot_experts as plot_experts
 from .analyses.interventions import (
     intervene as intervene,
     intervene_by_image as intervene_by_image,
@@ -32,6 +33,7 @@ from .analyses.polarization import plot_polarization as plot_polarization, polar
 from .analyses.recovery import recovery as recovery
 from .analyses.result import Result as Result, Results as Results
 from .analyses.runner import analyze as analyze
+from .analyses.slots import slots as slots
 from .capture import (
     adapt as adapt,
     capture as capture,
@@ -46,6 +48,7 @@ from .capture.trace import LayerTrace as LayerTrace
 from .checks import Finding as Finding, check as check
 from .data.batches import Batches as Batches
 from .data.sources import load_data as load_data
+from .data.text import load_text as load_text
 from .drawing import figure_style as figure_style, save_figure as save_figure
 from .errors import InputError as InputError, JobError as JobError, NotApplicable as NotApplicable
 from .models import (

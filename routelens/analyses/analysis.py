@@ -36,6 +36,10 @@ class Analysis:
     sweeps: ClassVar[bool] = False  # its command runs 1 to 10 iterations unless told otherwise
     one_count: ClassVar[bool] = False  # it takes one iteration count at a time
     in_report: ClassVar[bool] = True
+    compares_groups: ClassVar[bool] = False  # `plot` and `summary` take the table of all groups
+    # Set by the runner, before `update`.
+    grouped_by: str | None = None
+    layer_kind = "capsules"  # or "experts" or "slots", if all layers are of that kind
 
     @classmethod
     def wants_reference(cls, options: Mapping[str, Any]) -> bool:

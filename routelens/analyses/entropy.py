@@ -12,6 +12,7 @@ from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.figures import draw_saved
 from routelens.analyses.runner import analyze
 from routelens.analyses.sums import SumsByLayer, over_examples, taking_part
+from routelens.analyses.words import worded
 from routelens.capture.adapter import LINKS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -82,10 +83,9 @@ class Entropy(Analysis):
             if fall >= 0.01
             else "the links are all but uniform"
         )
-        return (
-            f"At iteration {run.iterations.max()} the entropy is {run.entropy.mean():.3f}{over} "
-            f"(1 is uniform, 0 is one parent each), and {source}."
-        )
+        when = "The" if self.layer_kind == "experts" else f"At iteration {run.iterations.max()} the"
+        said = f"{when} entropy is {run.entropy.mean():.3f}{over} (1 is uniform, 0 is one parent each), and {source}."
+        return worded(said, self.layer_kind)
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
         is_sweep = table.layer.duplicated().any()
@@ -95,17 +95,18 @@ class Entropy(Analysis):
         if table.layer.duplicated().any():
             for axes, (column, label) in zip(figure.subplots(1, 2), LABELS.items(), strict=True):
                 by_iterations(axes, table, column)
-                axes.set(ylabel=label, ylim=(-0.03, 1.03))
+                axes.set(ylabel=worded(label, self.layer_kind), ylim=(-0.03, 1.03))
             layer_legend(figure, axes)
             return
         axes = figure.subplots()
         places = np.arange(len(table))
         for offset, hatch, (column, label) in zip((-0.2, 0.2), ("", "////"), LABELS.items(), strict=True):
+            label = worded(label, self.layer_kind)
             bars = axes.barh(places + offset, table[column], 0.38, label=label, hatch=hatch, edgecolor="white", lw=0)
             axes.bar_label(bars, fmt="%.3f", padding=2, fontsize="small")
         axes.set_yticks(places, [literal(layer) for layer in table.layer])
         axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 6), ylabel="layer")
-        axes.set_xlabel(f"nats / ln J (entropy summed over layers: {table.entropy_sum.iloc[0]:.3f})")
+        axes.set_xlabel(f"nats / ln J\n(entropy summed over layers: {table.entropy_sum.iloc[0]:.3f})")
         axes.invert_yaxis()
         figure.legend(loc="outside lower center", ncols=2, columnspacing=1)
 

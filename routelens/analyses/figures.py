@@ -25,7 +25,7 @@ def draw(
 ) -> AnyFigure:
     if table.empty and not analysis.one_count:
         raise InputError("the table has no rows to draw")
-    if by or type(analysis).plot is Analysis.plot:
+    if (by and not analysis.compares_groups) or type(analysis).plot is Analysis.plot:
         figure = _compare(analysis, table, by, figure)
     else:
         analysis.plot(table, figure := canvas(figure, *analysis.figure_size(table)))
@@ -37,7 +37,8 @@ def draw(
 def draw_saved(analysis: Analysis, table: pd.DataFrame, caption: str, figure: AnyFigure | None) -> AnyFigure:
     """From a table alone, which may have groups, or be several tables stacked. Each of those gets a panel."""
     table = table.reset_index(drop=not any(table.index.names))
-    if missing := [name for name in (*analysis.keys, *analysis.headline) if name not in table]:
+    measured = () if table.columns.isin(analysis.headline).any() else analysis.headline
+    if missing := [name for name in (*analysis.keys, *measured) if name not in table]:
         raise InputError(f"this is no table of {analysis.name}: it lacks the columns {', '.join(missing)}")
     by = next((name for name in GROUPINGS if name in table), None)
     panels = _panels(analysis, table, by)
@@ -88,7 +89,7 @@ def _panels(analysis: Analysis, table: pd.DataFrame, by: str | None) -> dict[str
 def headline(analysis: Analysis, table: pd.DataFrame, by: str | None) -> list[str]:
     """The columns that stand for the analysis: those that it names, or else all that hold measurements."""
     numbers = [name for name in table.select_dtypes("number") if name not in (by, *analysis.keys)]
-    return [name for name in analysis.headline or numbers if table[name].notna().any()]
+    return [name for name in analysis.headline or numbers if name in table and table[name].notna().any()]
 
 
 def has_figure(analysis: Analysis, table: pd.DataFrame) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.scores import label_names
+from routelens.data.text import FILE
 from routelens.errors import InputError, NotApplicable, unknown
 
 BY_LABEL, BY_CORRECT, BY_EXAMPLE = GROUPINGS = "label", "correct", "example"
@@ -33,7 +34,7 @@ def _values(run: CapturedBatch, by: str) -> np.ndarray:
         return run.correct
     if by not in fields and by != BY_LABEL:
         raise unknown("grouping", by, [*GROUPINGS, *fields])
-    if (values := fields.get(by, labels)) is None:
+    if (values := fields.get(by, fields.get(FILE) if labels is None else labels)) is None:
         raise NotApplicable('by="label" needs labels: give batches of (images, labels)')
     by_token = isinstance(values, Tensor) and values.ndim == 2 and _has_tokens(run, values.shape[1])
     if (

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
+from numbers import Integral
 from statistics import NormalDist
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.figures import draw_saved
+from routelens.analyses.links import figure as drawing, gates, no_classes
 from routelens.analyses.links.reference import Reference, learn_reference
-from routelens.analyses.links.replacing import LinkReplacer
+from routelens.analyses.links.replacing import KINDS, NEED_REFERENCE, REMOVED, LinkReplacer, needs_reference
 from routelens.analyses.runner import analyze
+from routelens.analyses.words import worded
 from routelens.capture.adapter import LINKS, OUTPUTS, RERUNS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
 from routelens.capture.scores import NO_ANSWER
-from routelens.drawing import (
-    COLUMN_WIDTH,
-    AnyFigure,
-    layer_legend,
-    line_style,
-    literal,
-)
-from routelens.errors import InputError, unknown
+from routelens.data.batch import Batch
+from routelens.drawing import AnyFigure
+from routelens.errors import InputError, NotApplicable, unknown
 
-KINDS = ("uniform", "matched", "random", "frozen", "shuffled", "hardened")
-NEED_REFERENCE = ("matched", "frozen", "shuffled")
 Z = NormalDist().inv_cdf(0.975)
 
 
@@ -42,6 +40,10 @@ class Interventions(Analysis):
     1 / parents. Matched: uniform, scaled to give the layer its usual mean activation. Random: uniform times a draw from
     0.8 to 1.2. Frozen: the mean links of other images. Shuffled: the links of one other image. Hardened: each child's
     strongest parent alone, in the last sum.
+
+    A sparse gate is overruled, and not retrained. Identity: its own choice, as a control. Uniform: equal weights on the
+    chosen experts. Random: the same weights on random experts. Shuffled: the experts and weights of another token.
+    Hardened: the strongest expert alone. Removed, on request: one expert is left out.
     """
 
     title = "Does routing matter?"
@@ -55,8 +57,14 @@ class Interventions(Analysis):
         "change_high": "upper end",
         "flipped": "share of predictions that change",
         "score_change": "an image's largest change in a class score, on average",
+        "loss": "in nats a token, with the links replaced",
+        "loss_change": "on the same tokens",
+        "loss_change_low": "lower end of its 95% interval",
+        "loss_change_high": "upper end",
+        "kl": "KL divergence of the new predictions from the model's own, in nats a token",
+        "output_change": "length of the change in the output, divided by that of the output",
     }
-    headline = ("flipped", "change")
+    headline = ("loss_change", "kl", "flipped", "change", "output_change")
     one_count = True
 
     def __init__(
@@ -65,21 +73,39 @@ class Interventions(Analysis):
         kinds: str | Iterable[str] | None = None,
         layers: str | Iterable[str] | None = None,
         seed: int = 0,
+        experts: int | Iterable[int] | None = None,
     ) -> None:
-        """`reference` is batches of other images than those scored. Without it, the kinds that need it are left out."""
-        self.kinds = _checked_kinds(_listed(kinds), reference is not None)
+        """`reference` is batches of other images than those scored. Without it, the kinds that need it are left out.
+
+        `experts` are removed from each gate, one at a time. The kind "removed" alone does that to all of them.
+        """
+        self.experts = _listed(experts)
+        self.kinds = _checked_kinds(_listed([*_listed(kinds), *[REMOVED] * bool(self.experts)]), reference is not None)
         self.reference, self.layers, self.seed = reference, _listed(layers), seed
+        self.replacer: Any = None
         self.rows: list[pd.DataFrame] = []
 
     @classmethod
     def wants_reference(cls, options: Mapping[str, Any]) -> bool:
-        return bool(set(_listed(options.get("kinds")) or KINDS) & set(NEED_REFERENCE))
+        usual = () if _listed(options.get("experts")) else KINDS
+        return bool(set(_listed(options.get("kinds")) or usual) & set(NEED_REFERENCE))
 
     def start(self, model: Adapter, iterations: int | None) -> None:
-        live, learned = model.live(), Reference()
-        if set(self.kinds) & set(NEED_REFERENCE) and not model.no_links:
-            learned = learn_reference(live, self.reference, iterations, self.seed, "matched" in self.kinds)
-        self.replacer, self.reference = LinkReplacer(live, learned, self.kinds, self.layers, self.seed), None
+        live, learned, kinds = model.live(), Reference(), self.kinds or KINDS
+        if self.reference is not None and set(kinds) & set(NEED_REFERENCE) and not model.no_links:
+            learned = learn_reference(live, self.reference, iterations, self.seed, "matched" in kinds)
+        self.replacer = LinkReplacer(live, learned, self.kinds, self.layers, self.experts, self.seed)
+        self.reference = None
+
+    @property
+    def on_sparse_gates(self) -> bool:
+        return self.replacer is not None and all(self.replacer.sparse.values())
+
+    @property
+    def about(self) -> str:
+        """For the report: the paragraph above that fits the model."""
+        _, capsules, sparse_gates = inspect.cleandoc(Interventions.__doc__ or "").split("\n\n")
+        return sparse_gates if self.on_sparse_gates else worded(capsules, self.layer_kind)
 
     def blank(self) -> Self:
         twin = copy(self)  # the reference may be a stream, which cannot be copied
@@ -87,98 +113,81 @@ class Interventions(Analysis):
         return twin
 
     def update(self, batch: CapturedBatch) -> None:
+        if batch.part_of and batch.data.shapes != _first_example(*batch.part_of).shapes:
+            raise NotApplicable("an intervention changes whole examples, so by= cannot name a key of each token")
         rows = self.replacer.compared(batch.whole)
-        self.rows.append(rows[rows.image.isin(batch.examples)])
+        self.rows.append(rows[rows["image" if "image" in rows else "example"].isin(batch.examples)])
 
     def merge(self, other: Self) -> None:
         self.rows += other.rows
 
     def by_image(self) -> pd.DataFrame:
-        table = pd.concat(self.rows).query("intervention in @self.replacer.kinds or intervention == 'identity'")
+        table = pd.concat(self.rows).query("intervention not in @self.replacer.given_up")
         return pd.concat(run for _, run in table.groupby(list(self.keys), sort=False)).reset_index(drop=True)
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            {
-                "layer": layer,
-                "intervention": kind,
-                "images": len(run),
-                **_accuracies(run),
-                "flipped": (run.after != run.before).mean(),
-                "not_finite": (run.after == NO_ANSWER).mean(),
-                **run[["score_change", "activation_change", "scale"]].mean(),
-            }
-            for (layer, kind), run in self.by_image().groupby(list(self.keys), sort=False)
+        examples = self.by_image()
+        totals = _class_totals if "image" in examples else no_classes.totals
+        table = pd.DataFrame(
+            {"layer": layer, "intervention": kind, **run.filter(["expert"]).iloc[0], **totals(run)}
+            for (layer, kind), run in examples.groupby(list(self.keys), sort=False)
         )
+        return table.astype({"expert": "Int64"}) if "expert" in table else table
 
     def details(self) -> dict[str, pd.DataFrame]:
-        return {"interventions_flipped": self.by_image().query("after != before")}
+        examples = self.by_image()
+        return {"interventions_flipped": examples.query("after != before")} if "image" in examples else {}
 
     def summary(self, table: pd.DataFrame) -> str:
         """Reads the rows of the whole model, which come first, and names the layer that matters most."""
-        rows = table[table.layer == table.layer.iloc[0]].set_index("intervention")
+        outcome, removed = no_classes.outcome_of(table), table.intervention.str.startswith(REMOVED)
+        rows = table[(table.layer == table.layer.iloc[0]) & ~removed].set_index("intervention")
         control, rows = rows.loc["identity"], rows.drop("identity")
-        if rows.empty:
-            return "Only the control could be run."
-        kind = "uniform" if "uniform" in rows.index else rows.index[0]
-        parts = [f"Without retraining, {kind} links {_effect(rows.loc[kind])}."]
-        by_layer = table[(table.layer != table.layer.iloc[0]) & (table.intervention == kind)]
-        if by_layer.score_change.max() > 0:
-            most = by_layer.sort_values(["flipped", "score_change"]).iloc[-1]
-            parts.append(
-                f"Alone, layer {most.layer} flips the most: {most.flipped:.1%}."
-                if most.flipped
-                else f"No layer alone flips any, and layer {most.layer} moves the scores most."
+        by_layer = table[(table.layer != table.layer.iloc[0]) & ~removed]
+        meanings = gates.MEANINGS if self.on_sparse_gates else {}
+        parts = []
+        if len(rows) and outcome:
+            parts.append(no_classes.in_words(rows, outcome, meanings))
+            if by_layer[outcome].max() > 0:
+                parts.append(f"Alone, layer {by_layer.layer[by_layer[outcome].idxmax()]} matters most.")
+        elif len(rows):
+            parts += _in_words(rows, by_layer, meanings)
+        if removed.any():
+            most = table[removed].sort_values(outcome or ["flipped", "score_change"]).iloc[-1]
+            effect = (
+                f"the {no_classes.OUTCOMES[outcome]} is {most[outcome]:.3g}"
+                if outcome
+                else f"{most.flipped:.1%} of predictions flip"
             )
-        if kind == "uniform" and rows.change.notna().all():
-            parts.append(_reading(rows))
+            parts.append(f"Of those removed, expert {most.expert} of layer {most.layer} is missed most: {effect}.")
         if broken := table.intervention[table.not_finite > 0].unique().tolist():
-            parts.append(f"Some scores are not finite under {', '.join(broken)} links, and count as wrong.")
-        if control.flipped > 0:
+            counted = "" if outcome else ", and count as wrong"
+            parts.append(f"Some scores are not finite under {', '.join(broken)} links{counted}.")
+        if control.get("flipped", 0) > 0:
             parts.append(f"Beware: {control.flipped:.1%} of predictions flip with no change to the links at all.")
-        return " ".join(parts)
+        return " ".join(parts) or "Only the control could be run."
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
-        layers = table.layer.nunique()
-        return COLUMN_WIDTH, 1.1 + table.intervention.nunique() * (0.2 + 0.06 * layers) + 0.06 * layers
+        return drawing.size(table)
 
     def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
-        layers = table.layer.nunique()
-        kinds = [kind for kind in ("identity", *KINDS) if kind in set(table.intervention)]
-        left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-        labelled = table.change.notna().any()
-        for index, (layer, rows) in enumerate(table.groupby("layer", sort=False)):
-            places = rows.intervention.map(kinds.index) + 0.8 * ((index + 0.5) / layers - 0.5)
-            style = line_style(index) | {"linestyle": "none"}
-            style |= {"markerfacecolor": "white"} if index >= 8 else {}  # the colours have run out
-            left.hlines(places, 100 * rows.change_low, 100 * rows.change_high, color=style["color"], linewidth=0.8)
-            left.plot(100 * rows.change if labelled else rows.score_change, places, **style)
-            right.plot(100 * rows.flipped, places, label=literal(layer), **style)
-        for axes in (left, right):
-            axes.axvline(0, color="0.6", linewidth=0.6, zorder=0)
-            for place in range(0, len(kinds), 2):
-                axes.axhspan(place - 0.5, place + 0.5, color="0.95", linewidth=0, zorder=-1)
-        left.set_yticks(np.arange(len(kinds)), ["uniform,\nmatched" if kind == "matched" else kind for kind in kinds])
-        left.set(ylabel="links", ylim=(len(kinds) - 0.5, -0.5))
-        left.set_xlabel(
-            "change in accuracy\n(points, 95% interval)" if labelled else "largest change\nin a class score"
-        )
-        top = max(1.0, 100 * table.flipped.max())
-        right.set(xlabel="predictions\nflipped (%)", xlim=(-0.08 * top, 1.1 * top))
-        layer_legend(figure, right)
+        drawing.draw(table, figure, KINDS)
 
 
 def intervene(model: Model, batches: Any, reference: Any = None, **options: Any) -> pd.DataFrame:
     """One row for each layer and intervention, after those of the whole model.
 
-    `reference` is batches of other images. `kinds=` and `layers=` choose what is replaced, and by what.
+    `reference` is batches of other images. `kinds=`, `layers=` and `experts=` choose what is replaced, and by what.
     The other arguments are those of `analyze`.
     """
     return analyze(model, batches, "intervene", reference=reference, **options)["intervene"].table
 
 
 def intervene_by_image(model: Model, batches: Any, reference: Any = None, **options: Any) -> pd.DataFrame:
-    """Each image's class before and after each intervention (-1: its scores were not finite)."""
+    """Each image's class before and after each intervention (-1: its scores were not finite).
+
+    For a model with no classes, the sums behind the table, for each example.
+    """
     parts = analyze(model, batches, "intervene", reference=reference, **options)["intervene"].parts.values()
     return pd.concat([part.by_image() for part in parts if isinstance(part, Interventions)], ignore_index=True)
 
@@ -199,17 +208,27 @@ def paired_interval(corrected: int, spoiled: int, images: int) -> tuple[float, f
     return max(gain - loss - half_width, -1.0), min(gain - loss + half_width, 1.0)
 
 
-def _listed(names: Iterable[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names or []))
+def _listed(names: Any) -> list[Any]:
+    return [names] if isinstance(names, str | Integral) else list(dict.fromkeys(() if names is None else names))
 
 
 def _checked_kinds(kinds: list[str], has_reference: bool) -> list[str]:
     for kind in kinds:
-        if kind not in KINDS:
-            raise unknown("intervention", kind, KINDS)
-        if kind in NEED_REFERENCE and not has_reference:
-            raise InputError(f"the {kind} intervention needs reference=, batches of other images than those scored")
-    return kinds or [kind for kind in KINDS if has_reference or kind not in NEED_REFERENCE]
+        if kind not in (*KINDS, REMOVED):
+            raise unknown("intervention", kind, (*KINDS, REMOVED))
+        if kind in ("matched", "frozen") and not has_reference:
+            raise InputError(needs_reference(kind))
+    return kinds
+
+
+def _class_totals(run: pd.DataFrame) -> dict[str, float]:
+    return {
+        "images": len(run),
+        **_accuracies(run),
+        "flipped": (run.after != run.before).mean(),
+        "not_finite": (run.after == NO_ANSWER).mean(),
+        **run[["score_change", "activation_change", "scale"]].mean(),
+    }
 
 
 def _accuracies(run: pd.DataFrame) -> dict[str, float]:
@@ -221,6 +240,29 @@ def _accuracies(run: pd.DataFrame) -> dict[str, float]:
     change = ((corrected - spoiled) / len(run), *paired_interval(corrected, spoiled, len(run)))
     values = (was.mean(), now.mean(), *change, corrected / len(run), spoiled / len(run))
     return dict(zip(names, values, strict=True))
+
+
+def _first_example(whole: CapturedBatch, rows: Tensor) -> Batch:
+    """Of those `rows`, without its padding."""
+    real = whole.data.real_tokens
+    return whole.data.take(rows[:1], None if real is None else real[rows[:1]])
+
+
+def _in_words(rows: pd.DataFrame, by_layer: pd.DataFrame, meanings: Mapping[str, str]) -> Iterator[str]:
+    """For a model with classes. Uniform links take away a capsule's choice, but not that of a sparse gate."""
+    telling = "random" if meanings else "uniform"
+    kind = telling if telling in rows.index else rows.index[0]
+    yield f"Without retraining, {meanings.get(kind, f'{kind} links')} {_effect(rows.loc[kind])}."
+    by_layer = by_layer[by_layer.intervention == kind]
+    if by_layer.score_change.max() > 0:
+        most = by_layer.sort_values(["flipped", "score_change"]).iloc[-1]
+        yield (
+            f"Alone, layer {most.layer} flips the most: {most.flipped:.1%}."
+            if most.flipped
+            else f"No layer alone flips any, and layer {most.layer} moves the scores most."
+        )
+    if kind == "uniform" and not meanings and rows.change.notna().all():
+        yield _reading(rows)
 
 
 def _effect(row: pd.Series) -> str:

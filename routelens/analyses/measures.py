@@ -17,6 +17,7 @@ from routelens.analyses.figures import draw_saved
 from routelens.analyses.polarization import NEAR
 from routelens.analyses.runner import analyze
 from routelens.analyses.sums import Sums, SumsByLayer, long_table, taking_part
+from routelens.analyses.words import worded
 from routelens.capture.adapter import LINKS, OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -158,10 +159,8 @@ class Measures(Analysis):
             )
         if run.dyr.notna().any():
             over = f" on average over {run.dyr.count()} layers" if run.dyr.count() > 1 else ""
-            parts.append(
-                f"Routing dynamics are {run.dyr.mean():.3f}{over} "
-                "(0 is one tree for all images, 1 a free choice in each)."
-            )
+            ends = "0 is the same links for all images, 1 a free choice of one parent in each"
+            parts.append(f"Routing dynamics are {run.dyr.mean():.3f}{over} ({worded(ends, self.layer_kind)}).")
         if run.steady.notna().any():
             least = run.loc[run.steady.idxmin()]
             parts.append(
@@ -182,8 +181,11 @@ class Measures(Analysis):
                 axes.set(ylabel=label, ylim=(-0.03 * top, 1.03 * top))
             layer_legend(figure, axes)
         else:
-            grid = figure.subplots(1, len(PANELS), sharey=True)
-            for axes, (column, label) in zip(grid, PANELS.items(), strict=True):
+            panels = {
+                x: y for x, y in PANELS.items() if self.layer_kind == "capsules" or table[x].notna().any()
+            } or PANELS
+            grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+            for axes, (column, label) in zip(grid, panels.items(), strict=True):
                 _bars(axes, table[column])
                 axes.set_xlabel(label)
             grid[0].set_yticks(range(len(table)), [literal(layer) for layer in table.layer])

@@ -86,7 +86,7 @@ class Result:
     def summary(self) -> str:
         """What the table says, in a sentence."""
         with blaming_plugins(f"the analysis {self.name} failed"):
-            if self.by:
+            if self.by and not self.analysis.compares_groups:
                 return compare_in_words(self.analysis, self.table, self.by)
             return self._own_part.summary(self.table)
 

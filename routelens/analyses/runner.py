@@ -8,6 +8,7 @@ from typing import Any
 from routelens.analyses.analysis import Analysis, find_analysis, option_names, with_options
 from routelens.analyses.groups import BY_CORRECT, BY_EXAMPLE, split
 from routelens.analyses.result import Finished, Result, Results
+from routelens.analyses.words import kind_of
 from routelens.capture.adapter import LINKS, OUTPUTS, STEPS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model, adapter_for
@@ -130,6 +131,7 @@ class Runner:
             pieces[result.by] = list(split(run, result.by))
         steps = result.steps.setdefault(run.iterations, {})
         steps |= {name: max(layer.iterations, steps.get(name, 0)) for name, layer in run.trace.items()}
+        result.analysis.grouped_by, result.analysis.layer_kind = result.by, kind_of(run.trace)
         for group, piece in pieces[result.by]:
             key = group, run.iterations
             if key not in result.parts or result.by == BY_EXAMPLE:

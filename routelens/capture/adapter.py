@@ -64,10 +64,13 @@ class Adapter(ABC):
 
     def data_name(self, run: CapturedBatch) -> str:
         """What a saved table calls the data that `run` is from."""
-        return run.data.dataset.description if run.data.dataset else "unnamed batches"
+        source = run.data.dataset or run.data.texts
+        return source.description if source else "unnamed batches"
 
     def caption(self, run: CapturedBatch, examples: int) -> str:
         """Says in a line what was measured."""
+        if texts := run.data.texts:
+            return f"{self.description}; {examples:,} passages of {texts.description}, of up to {texts.length:,} tokens"
         if not (data := run.data.dataset):
             return f"{self.description}; {examples:,} examples"
         moves = f", {data.moves}" if str(data.moves) else ""
@@ -78,7 +81,7 @@ class Adapter(ABC):
         for name, layer in run.trace.items():
             links = layer.links[-1]
             if not links.sum().isfinite():
-                raise NotFinite(f"the links of layer {name} are not finite: look for NaN in the images and weights")
+                raise NotFinite(f"the links of layer {name} are not finite: look for NaN in the inputs and weights")
             if (name, run.iterations) in self._vetted:
                 continue
             self._vetted.add((name, run.iterations))

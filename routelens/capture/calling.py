@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from routelens.capture.hooks import is_foreign, own_layers
 from routelens.capture.wrappers import Adapted, plain_inputs
 from routelens.data.batch import MASK, PARENTS, Batch
+from routelens.data.text import FILE
 from routelens.errors import InputError
 from routelens.models import Network
 from routelens.models.wrapping import Wrapper, unwrapped
@@ -65,7 +66,7 @@ def _keywords(model: nn.Module, fields: dict[str, Any], unused_keys: Set[str]) -
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     ours = {name for name in fields if name.partition("/")[0] == PARENTS}
-    ours |= {*unused_keys, *([] if takes_any else [MASK])} - set(names)
+    ours |= {*unused_keys, FILE, *([] if takes_any else [MASK])} - set(names)
     keywords = {name: value for name, value in fields.items() if name not in ours}
     strangers = [] if takes_any else [name for name in keywords if name not in names]
     if strangers and len(keywords) > 1:

@@ -78,7 +78,7 @@ class CapturedBatch:
         """[batch]; with several labels for an example, [batch, several], or true and false [batch, classes]."""
         labels = self.data.labels
         if labels is None:
-            raise NotApplicable("this analysis needs labels: give batches of (images, labels)")
+            raise NotApplicable("this analysis needs labels: give batches of (inputs, labels)")
         classes = None
         with suppress(NotApplicable):
             classes = self.scores.shape[-1]

@@ -1,17 +1,34 @@
-"""Which axis of a layer's links runs over the tokens, so that padding can be cut out of it."""
+"""Which of a layer's links belong to padding, so that they never count."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from routelens.capture.captured import CapturedBatch
+from routelens.capture.trace import Trace
+from routelens.data.batch import MASK
 from routelens.errors import InputError
 
 if TYPE_CHECKING:
     from routelens.capture.live import LiveModel
+
+
+def blank_padding(trace: Trace, keywords: dict[str, Any]) -> None:
+    """Give a gate's padding no links. `keywords` are those of the model's call, as Hugging Face names them."""
+    for name, layer in trace.items():
+        mask = keywords.get(MASK)
+        if "decoder" in name.split(".") and isinstance(ids := keywords.get("decoder_input_ids"), Tensor):
+            own = keywords.get(f"decoder_{MASK}")
+            mask = own if own is not None or mask is None else torch.ones_like(ids)
+        if layer.kind == "experts" and isinstance(mask, Tensor) and mask.shape == layer.links[-1].shape[:-1]:
+            padding = (mask == 0).to(layer.links[-1].device)
+            links = [each.masked_fill(padding[..., None], 0) for each in layer.links] if padding.any() else layer.links
+            trace[name] = replace(layer, links=links, padding=padding)
 
 
 class TokenAxes:
@@ -24,9 +41,12 @@ class TokenAxes:
     def mark(self, run: CapturedBatch) -> None:
         real = run.data.real_tokens
         assert real is not None
-        if self._shrinking is None and real.shape[1] > 1:
-            self._shrinking = self._find(run)
         for name, layer in run.trace.items():
+            if layer.padding is not None:
+                layer.token_axis = 1 if torch.equal(layer.padding, ~real.to(layer.padding.device)) else None
+                continue
+            if self._shrinking is None and real.shape[1] > 1:
+                self._shrinking = self._find(run)
             links = layer.links[-1]
             fitting = [axis for axis in range(1, links.ndim - 1) if links.shape[axis] == real.shape[1]]
             axes = (self._shrinking or {}).get(name, fitting)

@@ -1,5 +1,6 @@
 """The class scores among whatever a model returns, and the answers that they give."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ HOW_TO_PICK = "pick them with --scores, or routelens.adapt(model, scores=...): a
 def class_scores(output: Any, trace: Trace) -> Tensor:
     """[batch, classes]: a lone matrix, or else the parts that fit the last routed layer, if they agree."""
     output = output.activations if isinstance(output, RoutingResult) else output
+    if (logits := named_logits(output)) is not None and all(layer.kind != "capsules" for layer in trace.values()):
+        output = logits
     if isinstance(output, Tensor) and output.ndim == 2 and output.is_floating_point():
         return output
     found = _candidates(output, trace)
@@ -36,11 +39,16 @@ def class_scores(output: Any, trace: Trace) -> Tensor:
     return found[0]
 
 
+def named_logits(output: Any) -> Any:
+    """As Hugging Face's models give them, or None."""
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+
+
 def _candidates(output: Any, trace: Trace) -> list[Tensor]:
     parts = [part for part in tensors_in(output) if part.is_floating_point()]
-    if not trace:
+    last = next(reversed(trace.values()), None)
+    if last is None or last.kind == "experts":  # experts are no classes
         return [part for part in parts if part.ndim == 2]
-    last = [*trace.values()][-1]
     batch, classes = last.links[-1].shape[0], last.links[-1].shape[-1]
     found = []
     for part in parts:

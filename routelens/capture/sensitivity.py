@@ -45,6 +45,8 @@ class Sensitivity:
         self.held: dict[str, list[Tensor]] = {}
         self.results: dict[str, RoutingResult] = {}
         self.scores, self.trace = self._run(self._hold, self.results)
+        if all(layer.kind == "slots" for layer in self.trace.values()):
+            raise NotApplicable("slots form no parse tree; `routelens slots` draws each one's mask on the image")
         self.links = {name: self.held[name][-1] for name in self.trace}
 
     def support(self, label: int) -> dict[str, Tensor]:

@@ -12,7 +12,8 @@ from torch import Tensor
 from routelens.data.batch import keep_tokens
 from routelens.routing import RoutingResult
 
-TENSOR_FIELDS = ("activations", "vote_sums", "probabilities", "first_scores")
+TENSOR_FIELDS = ("activations", "vote_sums", "probabilities", "first_scores", "padding")
+DENSE = 0.99  # a gate with this share of links above 0 runs every expert; the other weights have underflowed
 
 
 @dataclass(repr=False)
@@ -26,6 +27,7 @@ class LayerTrace:
     kind: str = "capsules"  # or "experts", or "slots"
     first_scores: Tensor | None = None  # [batch, *positions, outputs]: how the router rates them before it has routed
     token_axis: int | None = None  # the axis of the links that runs over a padded batch's tokens
+    padding: Tensor | None = None  # [batch, tokens]: true where a gate's token is padding, and its links are 0
 
     @classmethod
     @torch.no_grad()
@@ -62,7 +64,9 @@ class LayerTrace:
     def take(self, rows: Tensor, tokens: Tensor | None = None) -> LayerTrace:
         """Those examples, and of them only the tokens where `tokens` [rows, tokens] is true."""
         inputs_axis = self.links[-1].ndim - 2
-        axis = inputs_axis if self.token_axis is None and self.kind == "experts" else self.token_axis
+        # A gate whose padding is known, but is not the batch's, has other tokens, as in a decoder.
+        is_unmarked_gate = self.kind == "experts" and self.token_axis is None and self.padding is None
+        axis = inputs_axis if is_unmarked_gate else self.token_axis
 
         def part(values: Tensor, has_inputs: bool) -> Tensor:
             # Links that are the same for all examples, or forgotten, stay as small as they are.
@@ -71,7 +75,9 @@ class LayerTrace:
                 return values
             return keep_tokens(values, tokens, axis) if values.shape[axis] == tokens.shape[1] else values
 
-        others: dict[str, Any] = {name: part(x, name == "probabilities") for name, x in self.tensors.items()}
+        others: dict[str, Any] = {
+            name: part(x, name in ("probabilities", "padding")) for name, x in self.tensors.items()
+        }
         return replace(self, links=[part(links, True) for links in self.links], **others)
 
 

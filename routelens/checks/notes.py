@@ -36,7 +36,8 @@ def notes(prober: Prober, findings: list[Finding]) -> Iterator[str]:
         if count := dead_count(run, name):
             outputs = recorded.links[-1].shape[-1]
             yield f"{count} of the {outputs} capsules of {name} average {DEAD} or less here; untrained ones often do."
-        if name in run.gates and (dropped := float((~recorded.links[0].any(-1)).float().mean())):
+        real = slice(None) if recorded.padding is None else ~recorded.padding
+        if name in run.gates and (dropped := float((~recorded.links[0].any(-1))[real].float().mean())):
             yield f"{name} gives {dropped:.0%} of the tokens to no expert: they are masked, or over capacity."
         if is_one_graph(run, name):
             yield f"The rows of the input act on each other in {name}, as a graph's nodes do; that is no batch leak."

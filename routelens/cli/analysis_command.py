@@ -70,7 +70,10 @@ class Request:
         given = self.options | more
         if any(kind.wants_reference(given) for kind in kinds.values()):
             given["reference"] = self.subject.set_reference_aside()
-        return analyze(model, self.subject.batches, names, counts, by=self.by, seed=self.seed, **given)
+        analyses, by = {name: name for name in names}, dict.fromkeys(names, self.by or "")
+        if "experts" in names and self.subject.has_file_groups and not (self.by or self.output.as_json):
+            analyses["experts_by_file"], by["experts_by_file"] = "experts", "file"
+        return analyze(model, self.subject.batches, analyses, counts, by=by, seed=self.seed, **given)
 
 
 def analysis_command(name: str, **flags: options.Decorator) -> click.Command:

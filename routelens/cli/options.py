@@ -81,9 +81,13 @@ seed_option = click.option(
     show_default=True,
     help="Seed of every random choice.",
 )
-limit_option = click.option("--limit", type=click.IntRange(1), help="Use only this many images.")
+limit_option = click.option("--limit", type=click.IntRange(1), help="Use only this many images, or passages of text.")
 batch_size_option = click.option(
-    "--batch-size", type=click.IntRange(1), default=64, show_default=True, help="Images at a time."
+    "--batch-size",
+    type=click.IntRange(1),
+    callback=lambda context, option, size: size or (8 if str(context.params.get("model")).startswith("hf:") else 64),
+    show_default="64; 8 for hf:NAME",
+    help="Images or passages at a time.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the table as JSON.")
 
@@ -92,7 +96,7 @@ def out_option(default: str = "results", help: str = "Folder to write to.") -> D
     return click.option("--out", type=ANY_FOLDER, default=default, show_default=True, help=help)
 
 
-by_option = click.option("--by", help="Split the results by label, correct, example, or a key of the batches.")
+by_option = click.option("--by", help="Split the results by label, correct, example, file, or a key of the batches.")
 output_options = together(
     out_option(),
     click.option(
@@ -123,13 +127,18 @@ model_options = together(
     click.option(
         "--model",
         required=True,
-        help="A checkpoint, your own model as FILE.py:Class, or a saved trace if only links are read.",
+        help="A checkpoint, your own model as FILE.py:Class, a Hugging Face model as hf:NAME, or a saved trace.",
     ),
     foreign_options,
     plugin_option,
 )
 data_options = together(
-    click.option("--data", help="A data set's name or path.", show_default="the checkpoint's"),
+    click.option(
+        "--data",
+        help="A data set's name or path. For a language model, a text file or a folder of them.",
+        show_default="the checkpoint's",
+    ),
+    click.option("--context", type=click.IntRange(2), help="Tokens in a passage of text.", show_default="256"),
     data_dir_option,
     click.option(
         "--split",

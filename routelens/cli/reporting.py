@@ -21,8 +21,12 @@ def open_report(
     **inputs: Any,
 ) -> ModelReport:
     subject = open_subject(**inputs, usual_limit=USUAL_LIMIT)
-    options: dict[str, Any] = {"iters": iters, "by": by, "seed": inputs["seed"]}
-    if files or (subject.batches and not swapped):
+    options: dict[str, Any] = {
+        "iters": iters,
+        "by": by or ("file" if subject.has_file_groups else None),
+        "seed": inputs["seed"],
+    }
+    if files or (subject.batches and not swapped and not subject.texts):
         options["images"] = subject.chosen_images(files)
     if swapped:
         faces = {"face_class": face_class, "limit": inputs["limit"] or USUAL_LIMIT, "batch_size": inputs["batch_size"]}

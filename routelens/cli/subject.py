@@ -1,4 +1,4 @@
-"""The model and images that a command's options name. Imports torch: load it late."""
+"""The model and data that a command's options name. Imports torch: load it late."""
 
 import logging
 import os
@@ -12,20 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from routelens.analyses.figures import MOST_GROUPS
 from routelens.capture.recording import Recording, cannot_run
 from routelens.cli.foreign import names_code, open_foreign
+from routelens.cli.hugging_face import PREFIX, HuggingFaceModel
 from routelens.data.batches import Batches
 from routelens.data.catalogue import SOURCES
 from routelens.data.dataset import at_most
 from routelens.data.generated import is_generated
 from routelens.data.images import read_image, resize
 from routelens.data.sources import FoundData, find_data, last_seen_at
+from routelens.data.text import Texts
 from routelens.devices import find_device
 from routelens.errors import InputError
 from routelens.models.checkpoint import load
 
 log = logging.getLogger("routelens")
 REFERENCE_IMAGES = 256
+USUAL_PASSAGES = 64  # where a command limits its images, since a passage is far more work
 
 
 @dataclass
@@ -40,6 +44,15 @@ class Subject:
         if self.batches is None:
             raise cannot_run(self.model.path)
         return self.batches
+
+    @property
+    def texts(self) -> Texts | None:
+        return self.batches.dataset if self.batches and isinstance(self.batches.dataset, Texts) else None
+
+    @property
+    def has_file_groups(self) -> bool:
+        """Whether the data is a folder of texts, few enough to compare without being asked."""
+        return self.texts is not None and 1 < len(self.texts.files) <= MOST_GROUPS
 
     def set_reference_aside(self) -> Batches | None:
         """Training images. Where those are the ones being scored, or there are none, some are taken from `batches`."""
@@ -60,6 +73,8 @@ class Subject:
 
     def chosen_images(self, files: tuple[Path, ...], rows: tuple[int, ...] = ()) -> dict[str, Tensor | Batches]:
         """Images [channels, rows, columns] by title, as the model's data has them. By default, its first."""
+        if self.texts:
+            raise InputError("a parse tree needs a model of images, and this one reads text")
         dataset = self.images.dataset
         images: dict[str, Tensor | Batches] = {}
         for file in files:
@@ -90,17 +105,25 @@ def open_subject(
     rotate: float | None = None,
     shift: int | None = None,
     usual_limit: int | None = None,
+    context: int | None = None,
     **foreign: Any,
 ) -> Subject:
     """`usual_limit` applies if no `limit` is given. `foreign` are the options of `open_foreign`."""
-    if names_code(model) and not data:
+    if (names_code(model) or model.startswith(PREFIX)) and not data:
         raise InputError("a model of your own names no data set; give --data")
     opened = open_model(model, device, seed, **foreign)
+    of_images = {"split": split != "test", "rotate": rotate, "shift": shift}
     if isinstance(opened, Recording):
-        choices = {"data": data, "split": split != "test", "limit": limit, "rotate": rotate, "shift": shift}
-        if given := [f"--{name}" for name, value in choices.items() if value]:
-            raise InputError(f"{model} is a saved trace, whose images are fixed; leave out {' and '.join(given)}")
+        _refuse(
+            f"{model} is a saved trace, whose images are fixed", data=data, limit=limit, context=context, **of_images
+        )
         return Subject(opened)
+    if isinstance(opened, HuggingFaceModel) and opened.reads_text and data:
+        _refuse(f"{model} reads text", **of_images)
+        texts = opened.texts(data, context)
+        rows = at_most(np.arange(len(texts)), limit or (usual_limit and min(usual_limit, USUAL_PASSAGES)))
+        return Subject(opened, Batches(texts, batch_size, rows))
+    _refuse(f"{model} reads no text", context=context)
 
     settings, task = _settings(opened), getattr(opened, "task", None)
     if split == "validation" and not settings.get("validation"):
@@ -126,11 +149,14 @@ def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) 
     if names_code(model):
         torch.manual_seed(seed)
         return open_foreign(model, find_device(device), **foreign)
+    arguments = foreign.pop("model_args", None) if model.startswith(PREFIX) else None
     if Path(model).suffix == ".py":
         raise InputError(f"name the model's class too: --model {model}:Class")
     if given := [name for name, value in foreign.items() if value]:
         option = given[0].replace("_", "-").replace("-args", "-arg")
         raise InputError(f"--{option} is for --model FILE.py:Class, not for {model}")
+    if model.startswith(PREFIX):
+        return HuggingFaceModel(model.removeprefix(PREFIX), arguments or {}).to(find_device(device))
     if Path(model).suffix == ".npz":
         return Recording(model)
     network = load(model, find_device(device))
@@ -144,6 +170,11 @@ def by_short_name(models: Iterable[str]) -> dict[str, str]:
     distinct = list(dict.fromkeys(models))
     names = [Path(model).name.removesuffix(".pt") for model in distinct]
     return dict(zip(names if len(set(names)) == len(names) else distinct, distinct, strict=True))
+
+
+def _refuse(why: str, **options: Any) -> None:
+    if given := [f"--{name}" for name, value in options.items() if value]:
+        raise InputError(f"{why}; leave out {' and '.join(given)}")
 
 
 def _settings(model: nn.Module) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch.utils import data as torch_data
 
 from routelens.data.batches import Batches
 from routelens.data.dataset import Dataset
+from routelens.data.text import Texts
 from routelens.errors import InputError, first_line
 from routelens.progress import track
 
@@ -26,6 +27,7 @@ class Batch:
     labels: Tensor | None = None  # class numbers [batch] or [batch, several]; or true and false [batch, classes]
     fields: dict[str, Any] = field(default_factory=dict)  # all of a dict batch but its labels
     dataset: Dataset | None = None  # where it is known
+    texts: Texts | None = None  # the same, for passages of text
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -97,7 +99,7 @@ def read_batches(given: Any) -> Iterator[Batch]:
         yield given
         return
     batches, seen = _iterable(given), 0
-    dataset, labels_of = dataset_behind(batches), LabelReader()
+    dataset, texts, labels_of = dataset_behind(batches), dataset_behind(batches, Texts), LabelReader()
     for each in track(batches, "analysing"):
         inputs, *labels = each if isinstance(each, tuple | list) and each else (each,)
         if isinstance(inputs, Mapping):
@@ -115,16 +117,16 @@ def read_batches(given: Any) -> Iterator[Batch]:
             seen += size
             if dataset is not None and isinstance(batches, Batches) and batches.dataset is dataset:
                 fields |= {key: torch.from_numpy(parents[rows]) for key, parents in dataset.parents.items()}
-            yield Batch(torch.tensor(rows), tensor, labels_of(labels, size), fields, dataset)
+            yield Batch(torch.tensor(rows), tensor, labels_of(labels, size), fields, dataset, texts)
     if not seen:
-        raise InputError("there are no images to analyse")
+        raise InputError("there are no images or texts to analyse")
 
 
-def dataset_behind(batches: Any) -> Dataset | None:
-    """Our data set, where `batches` draws from one, through any `DataLoader` and `Subset`."""
+def dataset_behind(batches: Any, kind: type = Dataset) -> Any:
+    """Our data set of that `kind`, where `batches` draws from one, through any `DataLoader` and `Subset`."""
     while isinstance(batches, Batches | torch_data.DataLoader | torch_data.Subset):
         batches = batches.dataset
-    return batches if isinstance(batches, Dataset) else None
+    return batches if isinstance(batches, kind) else None
 
 
 class LabelReader:

@@ -16,18 +16,18 @@ from routelens.errors import InputError
 from routelens.iterations import Counts, counts_asked
 from routelens.report.faults import Faults
 from routelens.report.page import OWN_ENTROPY, ModelReport, Report
+from routelens.report.tokens import TokenExperts
 
 FIRST = (
-    "evaluate",
-    "recovery",
-    "intervene",
-    "agreement",
-    "polarization",
-    "entropy",
-    "measures",
-    "parse-tree",
-    "mean-tree",
+    *("evaluate", "recovery", "experts", "tokens", "slots", "intervene", "agreement", "polarization"),
+    *("entropy", "measures", "parse-tree", "mean-tree"),
 )
+# What is not meant for a model of each kind is not shown, nor said to be left out.
+NOT_FOR = {
+    "experts": {"slots", "agreement", "polarization", "parse-tree", "mean-tree"},
+    "slots": {"experts", "tokens", "agreement", "parse-tree", "mean-tree"},
+    "capsules": {"experts", "tokens", "slots"},
+}
 
 
 def build_report(
@@ -36,7 +36,8 @@ def build_report(
     """A report on one model, or on several by name. `reference` is batches of other images, for the interventions.
 
     The keywords are `iters`, `by`, `seed`, `caption`, `images` (by title, for the parse trees), `swapped` and
-    `face_options` (for the face test), and the options of any analysis.
+    `face_options` (for the face test), `tokenizer` (to colour the text of `input_ids`),
+    and the options of any analysis.
     """
     named = {type(models).__name__: models} if isinstance(models, nn.Module) else models
     if not isinstance(named, Mapping) or not named:
@@ -67,12 +68,11 @@ def report_on(
     sweep = counts_asked(iters, iterations) or adapter.default_counts(sweep=True)
     own = adapter.own_count and sweep[-1]  # the highest count of a saved trace stands for the model's own
 
-    names = [name for name in dict.fromkeys([*FIRST, *analysis_names()]) if find_analysis(name).in_report]
-    analyses: dict[str, Any] = {"check": Faults, **{name: name for name in names}, OWN_ENTROPY: "entropy"}
-    counts = {name: sweep for name in names if name == "entropy" or find_analysis(name).sweeps}
-    groups = {
-        f"{find_analysis(name).file_name}_by_group": name for name in names if by and not find_analysis(name).one_count
-    }
+    known = {"tokens": TokenExperts} | {name: find_analysis(name) for name in analysis_names()}
+    shown = {name: known[name] for name in [*FIRST, *known] if known[name].in_report}
+    counts = {name: sweep for name, each in shown.items() if name == "entropy" or each.sweeps}
+    analyses: dict[str, Any] = {"check": Faults, **shown, OWN_ENTROPY: "entropy"}
+    groups = {f"{each.file_name}_by_group": each for each in shown.values() if by and not each.one_count}
     results = analyze(
         adapter,
         batches,
@@ -86,12 +86,16 @@ def report_on(
     )
     for result in results.values():
         result.caption = caption or result.caption
-    if reference is None and "intervene" in results:
+    kind = results[OWN_ENTROPY].analysis.layer_kind if OWN_ENTROPY in results else "capsules"
+    if reference is None and "intervene" in results and kind != "experts":
         results.left_out["matched, frozen and shuffled links"] = "they need reference images"
-    found = [*results.values(), *filter(None, [faces])]
+    # A model that mixes kinds of layers passes for capsules, and keeps all the results that it has.
+    found = [each for each in results.values() if kind == "capsules" or each.analysis.name not in NOT_FOR[kind]]
+    found += filter(None, [faces])
     if not found:
         raise InputError(next(iter(results.left_out.values())))
-    left_out = {name: reason for name, reason in results.left_out.items() if name != OWN_ENTROPY}
+    unsaid = {OWN_ENTROPY, *NOT_FOR[kind], *(name for name, each in groups.items() if each.name in NOT_FOR[kind])}
+    left_out = {name: reason for name, reason in results.left_out.items() if name not in unsaid}
     return ModelReport({each.file_name: each for each in found}, left_out, results.notes, adapter.collapsed)
 
 

@@ -15,10 +15,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
 from routelens import __version__
+from routelens.analyses.analysis import Analysis
 from routelens.analyses.result import Result
+from routelens.analyses.words import worded
 from routelens.csv_files import write_csv
 from routelens.drawing import AnyFigure, png_bytes
 from routelens.files import write_text
+from routelens.report.tokens import expert_colour
 
 OWN_ENTROPY = "entropy_own"
 MOST_ROWS = 300  # of a table on the page
@@ -93,14 +96,17 @@ class Report:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        templates.filters |= {"cell": _cell, "picture": _picture}
+        templates.filters |= {
+            "cell": _cell,
+            "picture": _picture,
+            "about": _about,
+            "expert_colour": expert_colour,
+            "worded": worded,
+        }
         histograms = {name: _histograms(survey.tables) for name, survey in self.surveys.items()}
         counts = sorted({each["count"] for layers in histograms.values() for row in layers.values() for each in row})
         sections = {key: each for model in self.surveys.values() for key, each in model.results.items()}
         sections = {key: each for key, each in sections.items() if key not in ("findings", "evaluation", OWN_ENTROPY)}
-        templates.filters["about"] = lambda analysis: inspect.cleandoc(type(analysis).__doc__ or "").split("\n\n", 1)[
-            -1
-        ]
         page = templates.get_template("report.html")
         return page.render(
             report=self,
@@ -149,9 +155,12 @@ def _headline(tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
     if "measures" in tables:
         layers = tables["measures"]
         row |= {"entropy": 1 - layers.t_score.mean(), "dyr": layers.dyr.mean(), "dead_rate": layers.dead_rate.mean()}
+    if "experts" in tables:
+        row |= tables["experts"].drop_duplicates("layer")[["imbalance", "dropped"]].mean().to_dict()
     if "interventions" in tables:
-        uniform = tables["interventions"].query("intervention == 'uniform'").iloc[0]
-        row |= {"uniform_change": uniform.change, "uniform_flipped": uniform.flipped}
+        for kind in ("uniform", "random") if "experts" in tables else ("uniform",):
+            run = tables["interventions"].query("intervention == @kind").iloc[0]
+            row |= run.filter(["change", "loss_change", "flipped"]).add_prefix(f"{kind}_").to_dict()
     if "compositionality" in tables:
         row["face_fall"] = tables["compositionality"].query("measure == 'score' and control == 'intact'").fall.iloc[0]
     return row
@@ -175,6 +184,11 @@ def _heights(counts: pd.Series) -> list[float]:
     """Shares of the links on a logarithmic scale from 0.001% to 100%. A bin that holds any link stays visible."""
     heights = 1 + np.log10(counts.clip(lower=1) / counts.sum()) / 5
     return heights.clip(lower=0.015).where(counts > 0, 0).tolist()
+
+
+def _about(analysis: Analysis) -> str:
+    """Unless it says otherwise, its docstring less the first line, which the heading stands for."""
+    return getattr(analysis, "about", "") or inspect.cleandoc(type(analysis).__doc__ or "").split("\n\n", 1)[-1]
 
 
 def _cell(value: object) -> str:

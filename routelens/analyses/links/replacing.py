@@ -12,12 +12,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from routelens.analyses.links import gates, no_classes
 from routelens.analyses.links.reference import Reference, uniform_links
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.live import LiveModel
+from routelens.capture.outputs import Output, main_output
 from routelens.capture.scores import NO_ANSWER, answers
 from routelens.errors import InputError, NotApplicable, unknown
 
+KINDS = ("uniform", "matched", "random", "frozen", "shuffled", "hardened")
+REMOVED = "removed"  # a run for each expert, so only on request
+NEED_REFERENCE = ("matched", "frozen", "shuffled")
 WHOLE_MODEL = "(all)"
 ROUNDING = 1e-3  # of the largest score
 
@@ -27,10 +32,18 @@ class NoDonor(Exception):
 
 
 class LinkReplacer:
-    """One serves all the groups of an analysis, so that each batch is rerun once, and whole."""
+    """One serves all the groups of an analysis, so that each batch is rerun once, and whole.
 
-    def __init__(self, model: LiveModel, reference: Reference, kinds: list[str], layers: list[str], seed: int) -> None:
-        self.model, self.reference, self.kinds, self.layers, self.seed = model, reference, kinds, layers, seed
+    Without `kinds`, it runs those that suit each layer. `experts` are those to remove, if not each in turn.
+    """
+
+    def __init__(
+        self, model: LiveModel, reference: Reference, kinds: list[str], layers: list[str], experts: list[int], seed: int
+    ) -> None:
+        self.model, self.reference, self.seed = model, reference, seed
+        self.kinds, self.layers, self.experts = kinds, layers, experts
+        self.sparse: dict[str, bool] = {}  # by layer, whether it is a gate that runs only some of its experts
+        self.given_up: set[str] = set()  # kinds that could not be run on some batch
         self._last_step: dict[str, int] = {}
         self._latest: tuple[CapturedBatch | None, pd.DataFrame] = None, pd.DataFrame()
 
@@ -44,26 +57,46 @@ class LinkReplacer:
         return self._latest[1]
 
     def _each_run(self, run: CapturedBatch) -> Iterator[pd.DataFrame]:
-        if not run.scores.isfinite().all():
-            raise InputError("the model's scores are not finite: look for NaN in the images and weights")
-        for title, layers, kind in list(self._plan(list(run.trace))):
+        output = self._output_without_classes(run)
+        if not (run.scores if output is None else output.values).isfinite().all():
+            raise InputError("the model's scores are not finite: look for NaN in the inputs and weights")
+        self.sparse |= {name: gates.is_sparse(run, name) for name in run.trace if name not in self.sparse}
+        for title, layers, kind, expert in list(self._plan(run)):
             try:
-                after = self.model.rerun(run, partial(self._replaced, kind, run.examples), layers)
+                after = self.model.rerun(run, partial(self._replaced, kind, expert, run), layers)
             except NoDonor:
-                self.kinds = [each for each in self.kinds if each != kind]
+                self.given_up.add(kind)
                 self.model.note("No shuffled run: the reference examples have another length than those scored.")
                 continue
             except InputError as error:  # the same batch ran before, so it is the edit that the model cannot take
                 raise NotApplicable(str(error)) from error
+            if output is None:
+                scale = self.reference.scale.get(title, math.nan) if kind == "matched" else math.nan
+                compared, changes = (run.scores, after.scores), _changes(run, after, layers[-1]) | {"scale": scale}
+            else:
+                new = main_output(after)
+                compared, changes = (
+                    (output.values, new.values),
+                    {"example": run.examples, **no_classes.changes(output, new)},
+                )
             if kind == "identity":
-                self._check_control(run.scores, after.scores)
-            scale = self.reference.scale.get(title, math.nan) if kind == "matched" else math.nan
-            yield pd.DataFrame(
-                {"layer": title, "intervention": kind, **_changes(run, after, layers[-1]), "scale": scale}
-            )
+                self._check_control(*compared)
+            names = {"intervention": kind} if expert is None else {"intervention": f"{kind} {expert}", "expert": expert}
+            yield pd.DataFrame({"layer": title, **names, **changes})
 
-    def _plan(self, routed: list[str]) -> Iterator[tuple[str, list[str], str]]:
-        """(title, the layers to edit, kind) for each run. The identity comes first: it counts the steps."""
+    def _output_without_classes(self, run: CapturedBatch) -> Output | None:
+        try:
+            _ = run.scores
+        except NotApplicable as reason:
+            output = main_output(run)
+            if run.data.labels is not None and not output.are_logits:
+                self.model.note(f"The interventions measure the change in the output, and no accuracy: {reason}.")
+            return output
+        return None
+
+    def _plan(self, run: CapturedBatch) -> Iterator[tuple[str, list[str], str, int | None]]:
+        """(title, the layers to edit, kind, expert) for each run. The identity comes first: it counts the steps."""
+        routed = list(run.trace)
         for name in self.layers or []:
             if name not in routed:
                 raise unknown("routed layer", name, routed)
@@ -71,18 +104,57 @@ class LinkReplacer:
         groups = {name: [name] for name in chosen}
         if len(chosen) > 1:
             groups = {WHOLE_MODEL if chosen == routed else " + ".join(chosen): chosen} | groups
-        if "matched" in self.kinds and (unmatched := [name for name in chosen if name not in self.reference.scale]):
+        kinds = [kind for kind in self.kinds or KINDS if kind not in {REMOVED, *self.given_up}]
+        suited = {kind: self._suited(run, chosen, kind) for kind in kinds}
+        yield next(iter(groups)), chosen, "identity", None
+        for title, layers in groups.items():
+            yield from ((title, layers, kind, None) for kind in kinds if set(layers) <= suited[kind])
+        if REMOVED in self.kinds:
+            sizes = {name: run.trace[name].links[-1].shape[-1] for name in chosen if run.trace[name].kind == "experts"}
+            if not sizes:
+                raise NotApplicable("only a gate has experts to remove, and these layers have none")
+            for name, size in sizes.items():
+                for expert in self.experts or range(size):
+                    if expert not in range(size):
+                        raise InputError(f"layer {name} has no expert {expert!r}: its experts are 0..{size - 1}")
+                    yield name, [name], REMOVED, expert
+
+    def _suited(self, run: CapturedBatch, layers: list[str], kind: str) -> set[str]:
+        """Those of the `layers` whose links can be replaced by this kind."""
+        if kind not in NEED_REFERENCE:
+            return set(layers)
+        sparse = [name for name in layers if self.sparse[name]]
+        if kind != "shuffled" and sparse:
+            layers = [name for name in layers if name not in sparse]
+            self.model.note(f"No {kind} run of a sparse gate: it cannot run all of its experts." * bool(self.kinds))
+        among_tokens = {name for name in layers if self._shuffles_tokens(run, name)}
+        if not self.reference.mean:
+            if self.kinds and among_tokens != set(layers):
+                raise InputError(needs_reference(kind))
+            return among_tokens
+        if kind == "matched" and (unmatched := [name for name in layers if name not in self.reference.scale]):
             self.model.note(
                 f"No matched run: in {', '.join(unmatched)}, no scale of uniform links gives the usual activations, "
                 "or none are shown."
             )
-        yield next(iter(groups)), chosen, "identity"
-        for title, layers in groups.items():
-            for kind in self.kinds:
-                if kind != "matched" or set(layers) <= set(self.reference.scale):
-                    yield title, layers, kind
+            return set(layers) - set(unmatched)
+        return set(layers)
 
-    def _replaced(self, kind: str, examples: np.ndarray, layer: str, step: int, links: Tensor) -> Tensor:
+    def _shuffles_tokens(self, run: CapturedBatch, layer: str) -> bool:
+        """A gate that routes whole examples takes its other links from the reference, as capsules do."""
+        trace = run.trace[layer]
+        return self.sparse[layer] and (trace.links[-1].shape[-2] > 1 or trace.padding is not None)
+
+    def _replaced(
+        self, kind: str, expert: int | None, run: CapturedBatch, layer: str, step: int, links: Tensor
+    ) -> Tensor:
+        examples = run.examples
+        if expert is not None:
+            return gates.without_expert(links, expert)
+        if self.sparse[layer] and kind == "uniform":
+            return gates.equal_weights(links)
+        if (kind == "random" and self.sparse[layer]) or (kind == "shuffled" and self._shuffles_tokens(run, layer)):
+            return gates.redrawn(kind, links, gates.real_tokens(run, layer), self._random(examples, step, layer))
         match kind:
             case "uniform" | "matched":
                 return uniform_links(self.reference.scale[layer] if kind == "matched" else 1.0, layer, step, links)
@@ -115,6 +187,10 @@ class LinkReplacer:
                 "The identity control failed: with its own links put back, the model's scores move, so the "
                 "interventions cannot be trusted. It may keep state outside its modules: run `routelens check`."
             )
+
+
+def needs_reference(kind: str) -> str:
+    return f"the {kind} intervention needs reference=, batches of other examples than those scored"
 
 
 def hardened(links: Tensor) -> Tensor:

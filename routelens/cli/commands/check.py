@@ -44,7 +44,7 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
     if input_shape:
         if inputs["data"]:
             raise click.UsageError("give --data or --input-shape, not both")
-        of_data = ("data", "data_dir", "split", "limit", "batch_size", "rotate", "shift")
+        of_data = ("data", "data_dir", "split", "limit", "batch_size", "rotate", "shift", "context")
         model = adapter_for(open_model(**{name: value for name, value in inputs.items() if name not in of_data}))
         torch.manual_seed(inputs["seed"])
         findings, caption = check(model, torch.rand(count, *input_shape)), f"{model.description}; {count} random inputs"
@@ -54,7 +54,8 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
         subject = open_subject(**inputs, usual_limit=count)
         model, batches = adapter_for(subject.model), subject.images
         findings = check(model, batches)
-        caption = f"{model.description}; {len(batches.rows)} images of {batches.dataset.description}"
+        examples = "passages" if subject.texts else "images"
+        caption = f"{model.description}; {len(batches.rows)} {examples} of {batches.dataset.description}"
 
     click.echo("\n  ".join([caption, *findings.layers]), err=as_json)
     if as_json:

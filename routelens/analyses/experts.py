@@ -1,0 +1,181 @@
+"""How a mixture uses its experts: their load, the tokens that it drops, and the experts that work together."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from routelens.analyses.analysis import Analysis, register_analysis
+from routelens.analyses.expert_maps import draw_maps, size_of_maps
+from routelens.analyses.figures import draw_saved
+from routelens.analyses.runner import analyze
+from routelens.analyses.sums import Sums, SumsByLayer
+from routelens.capture.adapter import LINKS
+from routelens.capture.captured import CapturedBatch
+from routelens.capture.opening import Model
+from routelens.capture.trace import DENSE
+from routelens.drawing import AnyFigure
+from routelens.errors import NotApplicable
+from routelens.iterations import Counts
+
+MOST_MAPS = 6  # groups that are drawn
+IDLE = 0.1  # of the even share
+
+
+@register_analysis("experts")
+class Experts(Analysis):
+    """The load of each expert, dropped tokens and co-activation.
+
+    An expert's load is its share of the layer's assignments of tokens to experts. Where every expert runs on every
+    token, it is its share of the weights. Load that differs between groups of tokens is specialisation.
+    """
+
+    title = "Experts"
+    needs = frozenset([LINKS])
+    keys = ("layer", "expert")
+    columns = {
+        "tokens": "without padding",
+        "experts_per_token": "",
+        "imbalance": "the largest load divided by the even share",
+        "idle": "experts with less than a tenth of the even share",
+        "dropped": "share of tokens that reached no expert",
+    }
+    headline = ("imbalance", "idle", "dropped")
+    compares_groups = True
+
+    def __init__(self) -> None:
+        self.layers = SumsByLayer()
+
+    def update(self, batch: CapturedBatch) -> None:
+        gates = {name: layer for name, layer in batch.trace.items() if layer.kind == "experts"}
+        if not gates:
+            kinds = " and ".join(dict.fromkeys(layer.kind for layer in batch.trace.values()))
+            raise NotApplicable(f"the model routes to {kinds}, and has no gate of experts")
+        for name, layer in gates.items():
+            weights = layer.links[-1].flatten(0, -2).abs()
+            chosen = weights.sign()
+            self.layers[name].add(
+                tokens=len(weights) - (0 if layer.padding is None else layer.padding.sum()),
+                routed=chosen.sum(1).count_nonzero(),
+                assignments=chosen.sum(0),
+                weights=weights.sum(0),
+            )
+            if not self.grouped_by:  # with a group for each word, the pairs would fill the memory
+                self.layers[name].add(pairs=chosen.T @ chosen)
+
+    def merge(self, other: Self) -> None:
+        self.layers.merge(other.layers)
+
+    def table(self) -> pd.DataFrame:
+        return pd.concat(pd.DataFrame({"layer": name, **_rows(sums)}) for name, sums in self.layers.items())
+
+    def details(self) -> dict[str, pd.DataFrame]:
+        tables = []
+        for name, sums in self.layers.items():
+            if "pairs" in sums:
+                pairs = sums["pairs"].numpy(force=True)
+                expert, other = np.nonzero(pairs.diagonal()[:, None] * (1 - np.eye(len(pairs))))
+                share = pairs[expert, other] / pairs[expert, expert]
+                tables.append(pd.DataFrame({"layer": name, "expert": expert, "other": other, "coactivation": share}))
+        return {"experts_coactivation": pd.concat(tables)} if tables else {}
+
+    def overview(self, table: pd.DataFrame) -> pd.DataFrame:
+        """One row for each layer."""
+        return table[table.expert == 0].drop(columns=["expert", "load", "assignments", "weight"])
+
+    def summary(self, table: pd.DataFrame) -> str:
+        table = table[table.iterations == table.groupby("layer").iterations.transform("max")].dropna(subset="load")
+        if table.empty:
+            return "No token reached an expert."
+        if (by := _group_column(table)) and table[by].nunique() > 1:
+            return _specialisation(table, by)
+        layers, worst = self.overview(table), table.sort_values(["imbalance", "load"], ascending=False).iloc[0]
+        parts = [
+            f"The load is least even in layer {worst.layer}, where expert {worst.expert} takes {worst.load:.1%}, "
+            f"or {worst.imbalance:.2f} times the even share.",
+            f"Idle experts: {layers.idle.sum():,} of {len(table):,}.",
+        ]
+        most = layers.loc[layers.dropped.idxmax()]
+        dropped = (
+            f"Layer {most.layer} drops {most.dropped:.1%} of its tokens." if most.dropped else "No token is dropped."
+        )
+        return " ".join([*parts, dropped])
+
+    def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
+        return size_of_maps(_maps(table))
+
+    def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
+        draw_maps(_maps(table), figure, "load (%)", lowest=0)
+
+
+def experts(
+    model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
+) -> pd.DataFrame:
+    """The load of each layer's experts, and its dropped tokens. With `by`, those within each group of tokens.
+
+    The arguments are those of `analyze`.
+    """
+    return analyze(model, batches, "experts", iters, by=by, **options)["experts"].table
+
+
+def plot_experts(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+    """A heat map of the load, layer by expert, for each group. Stacked tables get a panel each."""
+    return draw_saved(Experts(), table, caption, figure)
+
+
+def _rows(sums: Sums) -> dict[str, Any]:
+    assignments, weight = sums["assignments"], sums["weights"] / sums["weights"].sum()
+    count = len(assignments)
+    load: Tensor = weight if assignments.sum() >= DENSE * count * sums["routed"] else assignments / assignments.sum()
+    values = {
+        "expert": torch.arange(count),
+        "load": load,
+        "assignments": assignments.long(),
+        "weight": weight,
+        "tokens": sums["tokens"].long(),
+        "experts_per_token": assignments.sum() / sums["tokens"],
+        "imbalance": count * load.max(),
+        "idle": (load.nan_to_num() < IDLE / count).sum(),
+        "dropped": 1 - sums["routed"] / sums["tokens"],
+    }
+    return {name: value.expand(count).numpy(force=True) for name, value in values.items()}
+
+
+def _group_column(table: pd.DataFrame) -> str | None:
+    """The runner puts it first."""
+    return None if table.columns[0] == "layer" else table.columns[0]
+
+
+def _specialisation(table: pd.DataFrame, by: str) -> str:
+    """Groups count by their tokens, so that a rare one, whose load is noisy, does not decide."""
+    each = [table.layer, table.expert]
+    share = table.tokens / table.tokens.groupby(each).transform("sum")
+    overall = (share * table.load).groupby(each).transform("sum")
+    excess = (share * (table.load - overall)).clip(lower=0)
+    moved = excess.groupby(table.layer).sum()
+    top = excess[table.layer == moved.idxmax()].idxmax()
+    row = table.loc[top]
+    others = (overall[top] - share[top] * row.load) / (1 - share[top]) if share[top] < 1 else math.nan
+    return (
+        f"Experts specialise most by {by} in layer {row.layer}, where {moved.max():.1%} of the load would have to move "
+        f"to make the {table[by].nunique():,} groups alike. There, expert {row.expert} takes {row.load:.1%} of the "
+        f"load of {by} {row[by]}, and {others:z.1%} of the others'."
+    )
+
+
+def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Under its title, the load in percent of each of the largest groups."""
+    table = table[table.iterations == table.groupby("layer").iterations.transform("max")]
+    groups = {"": table}
+    if by := _group_column(table):
+        largest = table.groupby(by).tokens.max().nlargest(MOST_MAPS).sort_index()
+        groups = {f"{by} {name} ({tokens:,} tokens)": table[table[by] == name] for name, tokens in largest.items()}
+    return {
+        title: 100 * rows.pivot(index="layer", columns="expert", values="load").reindex(table.layer.unique())
+        for title, rows in groups.items()
+    }
