@@ -94,7 +94,8 @@ def report_on(
     found += filter(None, [faces])
     if not found:
         raise InputError(next(iter(results.left_out.values())))
-    unsaid = {OWN_ENTROPY, *NOT_FOR[kind], *(name for name, each in groups.items() if each.name in NOT_FOR[kind])}
+    unsaid = {OWN_ENTROPY, "recovery", *NOT_FOR[kind]}  # few data sets know their true parents
+    unsaid |= {name for name, each in groups.items() if each.name in unsaid}
     left_out = {name: reason for name, reason in results.left_out.items() if name not in unsaid}
     return ModelReport({each.file_name: each for each in found}, left_out, results.notes, adapter.collapsed)
 

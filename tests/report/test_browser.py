@@ -61,7 +61,7 @@ def test_findings_come_first_and_every_figure_shows(page, report):
     assert page.locator("h2").first.inner_text() == "Findings"
     assert report.findings["plain"]["interventions"] in page.inner_text("#findings")
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 12
+    assert len(widths) == 14
     assert min(widths) > 500
     assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
 
