@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -161,12 +160,13 @@ def _experts_axis(graph: OpGraph, paths: Paths, product: int, learned: Span) -> 
     pooled = graph.depends(scores, graph.original(outputs)) and not any(map(graph.is_learned, others))
     if not (sparse and graph.size(product) > graph.size(path[-1])) and (pooled or not are_experts):
         return None
-    for earlier, index in pairwise(path):
-        if (axis := _compared_along(graph, index)) is not None:
-            span = graph.traced_back(earlier, axis, scores)
-            within = span and span.size > 1 and learned.stride <= span.stride < learned.stride * learned.size
-            # Each expert may also choose its tokens.
-            return span if within else learned if sparse and (span is None or nodes[index].name == "topk") else None
+    compared = [(x, axis) for x in path[1:] if (axis := _compared_along(graph, x))]
+    spans = [graph.traced_back(nodes[x].operands[0], axis, scores) for x, axis in compared]
+    within = [x and x.size > 1 and learned.stride <= x.stride < learned.stride * learned.size for x in spans]
+    if spans and sparse:  # each expert may also choose its tokens
+        return spans[0] if within[0] else learned if spans[0] is None or nodes[compared[0][0]].name == "topk" else None
+    if spans:  # weights that end up normalised over the tokens make means of them, and mix no experts
+        return spans[0] if within[0] and (within[-1] or spans[-1] is None or spans[-1].size == 1) else None
     # Nothing makes the experts compete, as under a sigmoid. Only their sum tells this gate from other scalings.
     in_a_loop = len(paths) > 1 and any(graph.size(each) * learned.size == graph.size(scores) for each in path)
     return learned if in_a_loop or _adds_up_experts(graph, path, outputs, learned) else None

@@ -11,11 +11,8 @@ from typing import NamedTuple
 
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, Span, Unreadable, span_of, span_over
-from routelens.capture.discover.operations import SHARES
-from routelens.capture.discover.shares import divisor_of, path_to
+from routelens.capture.discover.shares import EXPONENTIALS, divisor_of, origin_of, path_to
 from routelens.capture.discover.steps import Step, routing_step
-
-_EXPONENTIALS = ops.SOFTMAXES | {"exp"}
 
 
 class Candidate(NamedTuple):
@@ -25,15 +22,9 @@ class Candidate(NamedTuple):
     masked: bool = False
 
 
-def origin_of(graph: OpGraph, path: list[int]) -> int:
-    """Where along a path its weights begin: at the last softmax or exp, or else with the first shares."""
-    shares = [each for each in path if graph.nodes[each].flags & SHARES]
-    return next((x for x in shares[::-1] if graph.nodes[x].name in _EXPONENTIALS), shares[0])
-
-
 def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
     """What may be the links, with the first choice first."""
-    origin = origin_of(graph, path)
+    origin = origin_of(graph.nodes, path)
     found: list[Candidate] = []
     unnormalised = origin
     for place in range(path.index(origin), len(path)):
@@ -51,7 +42,7 @@ def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
             found, unnormalised = list(kept)[:1], index
         elif node.name in ops.SCALINGS and any(graph.size(x) == node.size and graph.is_data(x) for x in others):
             found, unnormalised = [], index  # these links are the last ones, updated
-        elif found:
+        elif found and others:
             break
         elif all(graph.depends(each, origin) for each in others):
             unnormalised = index
@@ -76,7 +67,7 @@ def step_of(graph: OpGraph, options: tuple[Candidate, ...]) -> Step | None:
         if step and (each is options[-1] or step.is_sound):
             # A constant that is divided by its sum has no axis that could be wrong.
             computed = graph.is_data(each.node) or any(
-                graph.nodes[x].name in _EXPONENTIALS for x in path_to(graph.nodes, each.node)
+                graph.nodes[x].name in EXPONENTIALS for x in path_to(graph.nodes, each.node)
             )
             return replace(step, normaliser=each.normaliser if computed else None, masked=each.masked)
     return None
@@ -124,5 +115,9 @@ def _is_neutral(graph: OpGraph, index: int, others: list[int]) -> bool:
 
 
 def _masks(graph: OpGraph, index: int, others: list[int]) -> bool:
-    name = graph.nodes[index].name
-    return name in ops.MASKINGS | ops.SCATTERS or (name in ops.PRODUCTS and graph.nodes[others[0]].is_mask)
+    """Whether it drops some weights, or puts a hard choice in their place, as in hard - soft.detach() + soft."""
+    node = graph.nodes[index]
+    if node.name in ops.ADDITIONS | {"sub"}:
+        terms = [x for each in node.operands for x in (each, *graph.nodes[graph.original(each)].operands)]
+        return any(graph.nodes[x].is_mask and graph.is_data(x) and graph.size(x) == node.size for x in terms)
+    return node.name in ops.MASKINGS | ops.SCATTERS or (node.name in ops.PRODUCTS and graph.nodes[others[0]].is_mask)

@@ -95,7 +95,7 @@ class LayerSearch:
         problems: dict[int, str] = {}
         for node, found in options.items():
             # A constant is links only if it is normalised as links are, or takes their place: see `_openings`.
-            constant = graph.nodes[links.origin_of(graph, shares.path_to(graph.nodes, node))].name == "constant"
+            constant = graph.nodes[shares.origin_of(graph.nodes, shares.path_to(graph.nodes, node))].name == "constant"
             try:
                 step = None if constant and not found[-1].axis else links.step_of(graph, found)
             except Unreadable as reason:
@@ -170,7 +170,7 @@ class LayerSearch:
         assert first.roles is not None and first.total is not None
         as_capsules = not graph.is_data(first.node) or has_own_weights(graph, first.total, first.roles.inputs)
         path = shares.path_to(graph.nodes, first.node)
-        by_softmax = first.normaliser and any(graph.nodes[x].name in ops.SOFTMAXES | {"exp"} for x in path)
+        by_softmax = first.normaliser and any(graph.nodes[x].name in shares.EXPONENTIALS for x in path)
         if by_softmax or graph.nodes[first.node].name == "constant":
             return "outputs" in first.roles.normalised or len(layer.steps) > 1 or as_capsules
         # Other kinds of weights are everywhere, so they must do more to count as links.

@@ -26,6 +26,7 @@ from routelens.capture.discover.operations import (
 Nodes = Sequence[Node]
 
 POSITIVE = ops.SIGMOIDS | {"exp", "relu", "softplus", "clamp", "clamp_min"}
+EXPONENTIALS = ops.SOFTMAXES | {"exp"}
 PICKS = frozenset({"topk", "sort", "max", "gather", "take_along_dim"})
 NORMALISERS = ops.SOFTMAXES | {"mark", "constant"}
 MULTIPLYING = ops.PRODUCTS | ops.MATMULS | {"einsum", "tensordot", "linalg_vecdot"}
@@ -77,10 +78,8 @@ def _share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
         masked = all(nodes[each].is_mask for each in node.operands if each != own)
         return WEIGHED if others else inherited if masked and name == "einsum" else 0
     if name in ops.PRODUCTS and others and node.size > nodes[own].size and others[0].size > nodes[own].size:
-        if (
-            others[0].flags & SHARES
-            and path_to(nodes, own)[0] == path_to(nodes, node.operands[node.operands[0] == own])[0]
-        ):
+        other = node.operands[node.operands[0] == own]
+        if others[0].flags & SHARES and len({origin_of(nodes, path_to(nodes, each)) for each in (own, other)}) == 1:
             return inherited  # they are rescaled by their own sums
         # Of two sets of normalised shares, the smaller may be a gate's weights or the activations of links.
         return WEIGHED | (inherited if others[0].flags & NORMALISED and others[0].size == node.size else 0)
@@ -160,3 +159,9 @@ def path_to(nodes: Nodes, index: int, limit: int | None = None) -> list[int]:
             break
         path.append(source)
     return path[::-1]
+
+
+def origin_of(nodes: Nodes, path: list[int]) -> int:
+    """Where along a path its weights begin: at the last softmax or exp, or else with the first shares."""
+    shares = [each for each in path if nodes[each].flags & SHARES]
+    return next((each for each in shares[::-1] if nodes[each].name in EXPONENTIALS), shares[0])
