@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from routelens.capture.discover import operations as ops, shares
-from routelens.capture.discover.gates import Gate, applied_weights, weights_node
+from routelens.capture.discover.gates import Gate, applied_weights, picks, weights_node
 from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.numbering import Numbering
 from routelens.capture.discover.operations import SHARES, WEIGHED, Site
@@ -123,10 +123,7 @@ class Overruler:
         if scores.shape[axis] not in self.plan.layout.shape and scores.ndim > len(self.plan.shape):
             return results  # it rates groups of experts
         # A choice among scores that were masked since an earlier one picks the next in rank.
-        masked = any(
-            recorder.nodes[x].name in ops.MASKINGS | ops.SCATTERS
-            for x in shares.path_to(recorder.nodes, node.operands[0])
-        )
+        masked = any(picks(recorder.nodes, x) for x in shares.path_to(recorder.nodes, node.operands[0])[1:])
         taken = self.taken.get(scores.shape) if masked and natural.shape[axis] == 1 else None
         rank = torch.where(
             wanted > 0, 2 + wanted.float(), torch.zeros_like(scores, dtype=torch.float32).scatter(axis, natural, 1.0)

@@ -68,7 +68,7 @@ class Gate:
     def _probabilities(self, numbering: Numbering) -> Tensor | None:
         """The scores as they were before any choice. If the softmax or sigmoid comes later, it is applied to all."""
         nodes, values = self.graph.nodes, numbering.values
-        cut = next((n for n, each in enumerate(self.path) if n and _picks(self.graph, each)), len(self.path))
+        cut = next((n for n, each in enumerate(self.path) if n and picks(nodes, each)), len(self.path))
         before = self.path[:cut]
         made = [each for each in before if nodes[each].flags & NORMALISED or nodes[each].name in ops.SIGMOIDS]
         index = next((each for each in (*made[:1], *before[::-1]) if each in values), None)
@@ -117,9 +117,10 @@ def _by_score(numbering: Numbering, indices: list[int], missing: float = 0.0) ->
     )
 
 
-def _picks(graph: OpGraph, index: int) -> bool:
-    node = graph.nodes[index]
-    masks = node.name in ops.PRODUCTS | {"einsum"} and any(graph.nodes[each].is_mask for each in node.operands)
+def picks(nodes: shares.Nodes, index: int) -> bool:
+    """Whether a node keeps some of the scores and not others."""
+    node = nodes[index]
+    masks = node.name in ops.PRODUCTS | {"einsum"} and any(nodes[each].is_mask for each in node.operands)
     indexed = node.name == "getitem" and len(node.operands) > 1
     return masks or indexed or node.name in ops.CHOICES | ops.GATHERS | ops.MASKINGS | ops.SCATTERS
 
@@ -166,7 +167,8 @@ def _experts_axis(graph: OpGraph, paths: Paths, product: int, learned: Span) -> 
     if spans and sparse:  # each expert may also choose its tokens
         return spans[0] if within[0] else learned if spans[0] is None or nodes[compared[0][0]].name == "topk" else None
     if spans:  # weights that end up normalised over the tokens make means of them, and mix no experts
-        return spans[0] if within[0] and (within[-1] or spans[-1] is None or spans[-1].size == 1) else None
+        last = max((place for place, span in enumerate(spans) if span and span.size > 1), default=0)
+        return spans[last] if within[last] else None
     # Nothing makes the experts compete, as under a sigmoid. Only their sum tells this gate from other scalings.
     in_a_loop = len(paths) > 1 and any(graph.size(each) * learned.size == graph.size(scores) for each in path)
     return learned if in_a_loop or _adds_up_experts(graph, path, outputs, learned) else None

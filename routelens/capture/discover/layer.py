@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, Unreadable
 from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.squashes import Squash
@@ -94,7 +95,7 @@ class Layer:
         """The last weighted sum again, with every link 1."""
         total = self.steps[-1].total
         layout = self.outputs_at(total.node) if total and total.votes_differ else None
-        if total is None or layout is None:
+        if total is None or layout is None or self.graph.nodes[total.node].name in ops.PRODUCTS:  # that is one term
             return None
         again = {each: torch.ones_like(values[each]) for each in (total.weights, *total.activations)}
         for index in total.between:

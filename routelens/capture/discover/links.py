@@ -40,12 +40,14 @@ def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
                 break
             kept = (Candidate(index, axis, x.normaliser, True) for x in found if (axis := _axis_at(graph, x, index)))
             found, unnormalised = list(kept)[:1], index
-        elif node.name in ops.SCALINGS and any(graph.size(x) == node.size and graph.is_data(x) for x in others):
+        elif node.name in ops.SCALINGS and any(
+            graph.size(x) == node.size and graph.nodes[x].flags & (ops.DATA | ops.NORMALISED) for x in others
+        ):
             found, unnormalised = [], index  # these links are the last ones, updated
-        elif found and others:
-            break
         elif all(graph.depends(each, origin) for each in others):
             unnormalised = index
+        elif found:
+            break
     if not found:
         return (Candidate(unnormalised, None),)
     last, masked = found[-1].node, any(each.masked for each in found)
@@ -110,14 +112,20 @@ def _is_neutral(graph: OpGraph, index: int, others: list[int]) -> bool:
     """Whether it only moves the weights, picks among them, or changes them all by one number."""
     name = graph.nodes[index].name
     if name not in ops.ELEMENTWISE | ops.SCATTERS:
-        return True
+        return name not in ops.JOINS or not any(graph.nodes[each].flags & ops.NORMALISED for each in others)
     return name in ops.SCALINGS | ops.ADDITIONS | {"dropout", "nan_to_num"} and not others
 
 
 def _masks(graph: OpGraph, index: int, others: list[int]) -> bool:
-    """Whether it drops some weights, or puts a hard choice in their place, as in hard - soft.detach() + soft."""
+    """Whether it drops some weights, joins them to others, or puts a hard choice in their place."""
+    name = graph.nodes[index].name
+    if name in ops.PRODUCTS:
+        return graph.nodes[others[0]].is_mask
+    return name in ops.MASKINGS | ops.SCATTERS | ops.JOINS or _adds_choice(graph, index)
+
+
+def _adds_choice(graph: OpGraph, index: int) -> bool:
+    """As in hard - soft.detach() + soft, however that is bracketed."""
     node = graph.nodes[index]
-    if node.name in ops.ADDITIONS | {"sub"}:
-        terms = [x for each in node.operands for x in (each, *graph.nodes[graph.original(each)].operands)]
-        return any(graph.nodes[x].is_mask and graph.is_data(x) and graph.size(x) == node.size for x in terms)
-    return node.name in ops.MASKINGS | ops.SCATTERS or (node.name in ops.PRODUCTS and graph.nodes[others[0]].is_mask)
+    terms = [graph.original(each) for each in node.operands] if node.name in ops.ADDITIONS | {"sub"} else []
+    return any(graph.size(x) == node.size and (graph.nodes[x].is_mask or _adds_choice(graph, x)) for x in terms)

@@ -19,10 +19,11 @@ RESHAPES = _names(
     "to type type_as float double half bfloat16 cpu cuda requires_grad alias written mark constant"
 )
 PERMUTES = _names("permute transpose t T mT movedim moveaxis swapaxes swapdims")
-TILES = _names("cat concat concatenate repeat tile")
+JOINS = _names("cat concat concatenate stack")
+TILES = JOINS - {"stack"} | {"repeat", "tile"}
 COPIES = _names("expand expand_as broadcast_to repeat tile repeat_interleave")
 SLICES = _names("getitem narrow select chunk split split_with_sizes tensor_split unbind")
-MOVES = RESHAPES | PERMUTES | TILES | COPIES | SLICES | {"stack"}
+MOVES = RESHAPES | PERMUTES | TILES | COPIES | SLICES | JOINS
 # These make indices from scores, those read by indices, and the last write by them.
 CHOICES = _names("topk sort max argmax argsort multinomial")
 GATHERS = _names("gather take_along_dim index_select masked_select")
@@ -33,7 +34,7 @@ SCALINGS = PRODUCTS | DIVISIONS | _names("rdiv rtruediv normalize")
 ADDITIONS = _names("add radd")
 CLAMPS = _names("clamp clamp_min clamp_max clip maximum minimum nan_to_num")
 SIGMOIDS = _names("sigmoid special_expit hardsigmoid")
-MASKINGS = _names("where masked_fill")
+MASKINGS = _names("where masked_fill threshold")
 ELEMENTWISE = (SCALINGS | ADDITIONS | CLAMPS | SIGMOIDS | MASKINGS) | _names(
     "sub rsub neg pow square sqrt rsqrt reciprocal abs exp expm1 log log1p log_sigmoid softplus tanh relu dropout"
 )

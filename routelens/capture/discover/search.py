@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, product
 
 from routelens.capture.discover import links, operations as ops, shares
 from routelens.capture.discover.gates import Gate, Paths, find_gate
 from routelens.capture.discover.graph import OpGraph, Unreadable, span_of
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.marks import marked_layers
-from routelens.capture.discover.operations import WEIGHED, Node, Site
+from routelens.capture.discover.operations import NORMALISED, WEIGHED, Node, Site
 from routelens.capture.discover.squashes import find_squashes, squash_of
 from routelens.capture.discover.steps import Step, has_own_weights, routing_step, unweighted_step
 
@@ -57,20 +57,18 @@ class LayerSearch:
     @property
     def left_out(self) -> list[int]:
         """The softmaxes that do not route."""
-        used = {step.normaliser for layer in self.layers for step in layer.steps} | self.problems.keys()
-        sliced = {gate.scores for gate in self.gates}
+        nodes = self.graph.nodes
+        used = [*(step.node for layer in self.layers for step in layer.weighted), *self.problems]
+        for index in used:  # links may be made of several softmaxes
+            sources = () if nodes[index].name in ops.SOFTMAXES else nodes[index].operands
+            used += [each for each in sources if nodes[each].flags & NORMALISED and each not in used]
+        scores = {gate.scores for gate in self.gates}
         return [
             index
-            for index, node in enumerate(self.graph.nodes)
+            for index, node in enumerate(nodes)
             if node.name in ops.SOFTMAXES and node.owner not in self._skipped and index not in used
-            if shares.path_to(self.graph.nodes, index)[0] not in sliced and not self._leads_to_links(index)
+            if shares.path_to(nodes, index)[0] not in scores
         ]
-
-    def _leads_to_links(self, index: int) -> bool:
-        later = (step.node for layer in self.layers for step in layer.weighted if step.node > index)
-        return (following := min(later, default=None)) is not None and index in shares.path_to(
-            self.graph.nodes, following
-        )
 
     def _steps_or_gate(self, scores: int, paths: Paths) -> list[Step]:
         """Weights that share out each input among the outputs of a sum are links, even if they look like a gate's."""
@@ -145,7 +143,8 @@ class LayerSearch:
     def _grouped(self, steps: list[Step]) -> list[Layer]:
         layers: list[Layer] = []
         for step in steps:
-            layer = next((each for each in reversed(layers) if self._continues(each, step)), None)
+            fitting = [each for each in reversed(layers) if self._continues(each, step)]
+            layer = max(fitting, key=lambda each: each.steps[-1].shares_votes_with(self.graph, step), default=None)
             if layer is None:
                 layers.append(layer := Layer(self.graph, self._owners[step.node], []))
             layer.steps.append(step)
@@ -168,6 +167,8 @@ class LayerSearch:
         """One softmax over the inputs is attention pooling, unless it starts or weighs as capsules do."""
         graph, first = self.graph, layer.steps[0]
         assert first.roles is not None and first.total is not None
+        if graph.nodes[first.total.node].name in ops.PRODUCTS and len(layer.steps) == 1:
+            return False  # a lone product that is added to something is a gated residual
         as_capsules = not graph.is_data(first.node) or has_own_weights(graph, first.total, first.roles.inputs)
         path = shares.path_to(graph.nodes, first.node)
         by_softmax = first.normaliser and any(graph.nodes[x].name in shares.EXPONENTIALS for x in path)
@@ -213,6 +214,11 @@ class LayerSearch:
         for earlier, later in self._repeated([(index, index) for index in self.left_out]):
             if not graph.is_data(earlier):
                 self.problems[later] = "they are made in a loop, but no sum weighted by them was recognised"
+        for index, layer in product(self.left_out, self.layers):
+            node, last = graph.nodes[index], layer.steps[-1]
+            same_line = last.normaliser and (node.site, node.owner) == (graph.nodes[last.normaliser].site, layer.owner)
+            if same_line and graph.depends(last.node, index):
+                self.problems[index] = f"this line makes the links of {layer.name}, but one of its steps was missed"
         totals = [step.total for layer in self.layers for step in layer.steps if step.total]
         known = {squash_of(graph, self.squashes, total.node) for total in totals}
         unknown = [(each.norm, each.vectors) for each in self.squashes if each not in known and not self._skipped]

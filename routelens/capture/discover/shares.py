@@ -114,7 +114,8 @@ def divisor_of(nodes: Nodes, node: Node) -> Node | None:
     if not total.reduces or total.name not in ("sum", "max", "amax"):
         return None
     terms = nodes[total.operands[0]]
-    if terms.size != node.size or total.size >= node.size or terms.flags & WEIGHED or squared(terms) is not None:
+    is_length = squared(terms) is not None and squared(nodes[node.operands[0]]) is None
+    if terms.size != node.size or total.size >= node.size or terms.flags & WEIGHED or is_length:
         return None
     return total if _made_from(nodes, total.operands[0]) & _made_from(nodes, node.operands[0]) else None
 
@@ -137,7 +138,7 @@ def source_of(nodes: Nodes, index: int) -> int | None:
     node = nodes[index]
     if node.name not in _PASSING or node.name in ("mean", "constant") or not node.operands:
         return None
-    if node.name in ops.ELEMENTWISE or node.name in ops.SCATTERS or node.name in ("cat", "concat", "stack"):
+    if node.name in ops.ELEMENTWISE or node.name in ops.SCATTERS or node.name in ops.JOINS:
         shares = [each for each in node.operands if nodes[each].flags & SHARES] if node.flags & SHARES else []
         scores = [each for each in node.operands if nodes[each].flags & CONTINUOUS]
         if node.name in ops.DIVISIONS and (shares or scores)[:1] == [node.operands[0]]:

@@ -14,7 +14,7 @@ from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, Span, Unreadable, span_of
 from routelens.capture.discover.operations import Letters
 
-_LINEAR = ops.SCALINGS | ops.ADDITIONS | {"sub", "rsub", "neg", "dropout"}
+_LINEAR = ops.SCALINGS | ops.ADDITIONS | ops.MASKINGS | {"sub", "rsub", "neg", "dropout"}
 
 
 class Product(NamedTuple):
@@ -78,7 +78,11 @@ def find_sum(graph: OpGraph, links: int, normalised: Span | None) -> WeightedSum
     _, node, position, numbers, path = best
     votes = max(path.products, key=lambda product: (_terms(graph, product.node), graph.size(product.partner)))
     factors = _factors(graph, node, position, numbers, normalised)
-    if 2 * prod(factor.size for factor in factors if factor.link_stride) <= graph.size(links):
+    # Only an output that stands for "none of these" may be sliced off.
+    used = prod(factor.size for factor in factors if factor.link_stride)
+    if (unused := graph.size(links) - used) and (
+        not normalised or unused * normalised.size > graph.size(links) or unused >= used
+    ):
         raise Unreadable("its values are used a slice at a time")
     first, operands = path.products[0], graph.subscripts(votes.node)[0]
     strides = [int(_along(first.numbers, axis)[:2].diff().sum()) for axis in range(first.numbers.ndim)]
@@ -124,6 +128,9 @@ def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], 
         multiplied_here = bool(products) and products[-1].node == index
         if node.name in (_LINEAR if products else ops.ELEMENTWISE) and not contracted:
             paths[index] = Path(numbers.expand(node.shape), products, nodes)
+            # Where a loop takes the inputs one by one, each product is a whole term of the sum.
+            if multiplied_here and any(graph.nodes[each].name in ops.ADDITIONS for each in graph.users[index]):
+                yield (False, 0), index, position, numbers, paths[index]
         elif ((node.name in ops.SUMS or node.adds_rows) and products) or (
             node.name in ops.CONTRACTIONS and multiplied_here
         ):
@@ -133,7 +140,7 @@ def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], 
             # A layer may have a single input, and first links may be the same for all inputs.
             if several or _terms(graph, index) == graph.size(index) or graph.nodes[links].name == "constant":
                 yield (several, _terms(graph, index)), index, position, numbers, Path(numbers, products, nodes)
-            if multiplied_here and all(numbers.shape[axis] == 1 for axis in summed):
+            if (multiplied_here or _terms(graph, index) == node.size) and all(numbers.shape[x] == 1 for x in summed):
                 paths[index] = Path(_arranged(numbers, operands[position], result).expand(node.shape), products, nodes)
 
 
