@@ -60,7 +60,7 @@ def blaming(what: str, advice: str = "", quote_ours: bool = False) -> Iterator[N
     try:
         yield
     except (Exception, SystemExit) as error:
-        if isinstance(error, InputError) and not quote_ours:
+        if isinstance(error, JobError) or (isinstance(error, InputError) and not quote_ours):
             raise
         ending = f"; {advice}" if advice else ""
         raise InputError(f"{what}{_place(error)}: {type(error).__name__}: {first_line(error)}{ending}") from error

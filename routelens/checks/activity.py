@@ -9,6 +9,7 @@ from routelens.analyses.measures import is_dead
 from routelens.analyses.sums import Sums
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.source import Site
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
 from routelens.checks.prober import ProbedPass, Prober, changeable
@@ -152,7 +153,7 @@ def dead_capsules(prober: Prober) -> Iterator[Finding]:
         yield Finding("dead-capsules", name, _votes_line(prober, name), fault, evidence, fix)
 
 
-def _votes_line(prober: Prober, name: str) -> ops.Site:
+def _votes_line(prober: Prober, name: str) -> Site:
     """Where a layer's weights make its votes."""
     if (layer := prober.plain.layers.get(name)) and (total := layer.steps[-1].total):
         graph, index = layer.graph, total.votes

@@ -9,11 +9,12 @@ from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import Span, place, span_of
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.shares import divisor_of, path_to
+from routelens.capture.discover.source import Patch
 from routelens.capture.discover.squashes import Squash
 from routelens.capture.discover.steps import Step
 from routelens.capture.trace import normalised_over, sums_to_one
 from routelens.checks.finding import Finding
-from routelens.checks.patches import Patch, with_axis
+from routelens.checks.patches import with_axis
 from routelens.checks.prober import ProbedPass, Prober
 
 SOFTMAX_FIX = "Normalise over {}. The sums will change in size, so rescale the weights."
@@ -72,8 +73,7 @@ def _axis_patch(layer: Layer, call: ops.Node, axis: int | None) -> Patch | None:
     """A line that also serves tensors of another rank needs more than another number."""
     graph = layer.graph
     ranks = {len(graph.nodes[x.operands[0]].shape) for x in graph.nodes if (x.site, x.name) == (call.site, call.name)}
-    names = {call.name, call.name.removeprefix("linalg_")}
-    return None if axis is None or len(ranks) > 1 else with_axis(call.site, names, axis)
+    return None if axis is None or len(ranks) > 1 else with_axis(call, axis)
 
 
 def _sums(links: Tensor) -> str:

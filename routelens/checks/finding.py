@@ -1,17 +1,15 @@
 """What `check` returns."""
 
-import linecache
 from dataclasses import dataclass
 
-from routelens.capture.discover.operations import Site, where
-from routelens.checks.patches import Patch
+from routelens.capture.discover.source import Patch, Site
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
     layer: str
-    site: Site  # file and line
+    site: Site
     fault: str
     evidence: str
     fix: str
@@ -24,16 +22,16 @@ class Finding:
     @property
     def source(self) -> str:
         """file:line"""
-        return where(self.site)
+        return str(self.site)
 
     @property
     def code(self) -> str:
         """That line's text, where the file can be read."""
-        return linecache.getline(*self.site).strip()
+        return self.site.code
 
     def __str__(self) -> str:
         lines = [f"{self.kind} in {self.layer}: {self.fault}", f"{self.source}  {self.code}".strip()]
-        patch = [f"  {where(self.patch.site)}  {self.patch.code}"] if self.patch else []
+        patch = [f"  {self.patch.site}  {self.patch.code}"] if self.patch else []
         return "\n  ".join([*lines, f"Evidence: {self.evidence}", f"Fix: {self.fix}", *patch])
 
 

@@ -9,6 +9,7 @@ from routelens.capture.discover import operations as ops
 from routelens.capture.discover.gates import Gate, weights_node
 from routelens.capture.discover.shares import divisor_of
 from routelens.checks.finding import Finding
+from routelens.checks.patches import without
 from routelens.checks.prober import Prober
 
 FEWEST_TOKENS = 16  # with fewer, a sound gate could choose alike by chance
@@ -18,10 +19,19 @@ ROUNDING = 10  # a gradient this many roundings of the weights is what w / w lea
 
 def cannot_learn(prober: Prober) -> Iterator[Finding]:
     for name, gate in prober.plain.gates.items():
-        if _gets_no_gradient(prober, gate) and not _is_saturated(prober, name):
-            site, cause, fix = _cause(gate)
-            fault = "The gate cannot learn: no gradient reaches its scores from the weights that it applies."
-            yield Finding("gate-cannot-learn", name, site, fault, cause, fix)
+        if not _gets_no_gradient(prober, gate):
+            continue
+        fault = "The gate cannot learn: no gradient reaches its scores from the weights that it applies."
+        probabilities = prober.plain.trace[name].probabilities
+        if cause := _cause(gate):
+            node, evidence, fix = cause
+            patch = None if node.name in ops.SOFTMAXES else without(node)
+            yield Finding("gate-cannot-learn", name, node.site, fault, evidence, fix, patch)
+        # Scores far apart leave no gradient either, but that is the fault of the weights and not of the code.
+        elif probabilities is None or (probabilities.amax(-1) <= 0.999).any():
+            evidence = "The weights do not change with the scores."
+            fix = "Compute the weights outside torch.no_grad, from the scores of more than one expert."
+            yield Finding("gate-cannot-learn", name, prober.site(name), fault, evidence, fix)
 
 
 def _gets_no_gradient(prober: Prober, gate: Gate) -> bool:
@@ -46,31 +56,20 @@ def _gets_no_gradient(prober: Prober, gate: Gate) -> bool:
     return not gradient.any() or (constant and float(gradient.abs().max()) <= ROUNDING * rounding * largest)
 
 
-def _is_saturated(prober: Prober, name: str) -> bool:
-    """Scores far apart leave no gradient either, but that is the fault of the weights and not of the code."""
-    probabilities = prober.plain.trace[name].probabilities
-    gate = prober.plain.gates[name]
-    return probabilities is not None and _cause(gate)[1] == UNKNOWN and bool((probabilities.amax(-1) > 0.999).all())
-
-
-UNKNOWN = "The weights do not change with the scores."
-
-
-def _cause(gate: Gate) -> tuple[ops.Site, str, str]:
+def _cause(gate: Gate) -> tuple[ops.Node, str, str] | None:
     nodes = gate.graph.nodes
     for node in (nodes[index] for index in gate.path[1:]):
         if node.name in ("detach", "data"):
-            return node.site, "The weights are detached from the scores.", f"Leave out this `{node.name}`."
+            return node, "The weights are detached from the scores.", f"Leave out this `{node.name}`."
         if node.name in ops.SOFTMAXES and node.shape[ops.axis_of(node, len(node.shape)) or 0] == 1:
             fix = "Take the softmax over all the experts, and then choose one and keep its probability."
-            return node.site, "A softmax over one chosen score is always 1.", fix
+            return node, "A softmax over one chosen score is always 1.", fix
     for node in (nodes[index] for index in reversed(gate.path)):
         sums = [nodes[each] for each in node.operands[1:] if node.name in ops.DIVISIONS]
         if divisor_of(nodes, node) or any(gate.graph.depends(x.operands[0], gate.start) for x in sums if x.operands):
             fix = "With one expert for each token, do not renormalise: keep its probability as its weight."
-            return node.site, "One chosen weight divided by itself is always 1.", fix
-    fix = "Compute the weights outside torch.no_grad, from the scores of more than one expert."
-    return nodes[gate.start].site, UNKNOWN, fix
+            return node, "One chosen weight divided by itself is always 1.", fix
+    return None
 
 
 def collapsed(prober: Prober) -> Iterator[Finding]:

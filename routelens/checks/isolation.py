@@ -9,7 +9,7 @@ from routelens.capture import LayerTrace
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, place
 from routelens.capture.discover.layer import Layer
-from routelens.capture.discover.operations import Site
+from routelens.capture.discover.source import Site
 from routelens.capture.discover.values import storage_of
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
@@ -31,7 +31,10 @@ def batch_leak(prober: Prober) -> Iterator[Finding]:
     blamed: set[int] = set()
     for number, name in enumerate(loud):
         if (pooling := _pooling(prober.plain, name, blamed)) or not number:
-            fix = "Take no mean or sum over the batch on the way to the links, and keep logits for each example."
+            fix = (
+                "Leave out this step across the batch. If the logits start with one row for all examples, give them "
+                "one for each, and do not copy the links along the batch."
+            )
             if pooling and "batch_norm" in pooling.name:
                 fix = "Let the batch norm use running statistics in evaluation mode, or use a layer norm."
             yield Finding(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from routelens.analyses.measures import DEAD
 from routelens.capture.discover.advice import problems
 from routelens.capture.discover.layer import Layer
-from routelens.capture.discover.operations import where
 from routelens.checks.activity import dead_count, is_uniform
 from routelens.checks.finding import Finding
 from routelens.checks.isolation import is_one_graph, shares_capacity
@@ -43,7 +42,7 @@ def notes(prober: Prober, findings: list[Finding]) -> Iterator[str]:
             yield f"The rows of the input act on each other in {name}, as a graph's nodes do; that is no batch leak."
     if gate := shares_capacity(prober):
         yield f"In {gate}, which experts a token gets depends on its batch-mates, as when they share a capacity."
-    if lines := dict.fromkeys(where(run.search.graph.nodes[index].site) for index in run.search.left_out):
+    if lines := dict.fromkeys(str(run.search.graph.nodes[index].site) for index in run.search.left_out):
         yield f"Softmaxes that were left out, as they do not route: {', '.join(lines)}."
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.source import Patch, Site
 from routelens.checks.axes import input_squash
 from routelens.checks.finding import Finding
-from routelens.checks.patches import Patch, with_epsilon
+from routelens.checks.patches import with_epsilon
 from routelens.checks.prober import ProbedPass, Prober, changeable, vote_nodes
 
 ZERO_FIX = "Add a small number, such as 1e-8, inside each square root or logarithm and to each divisor."
@@ -18,7 +19,7 @@ OVERFLOW_FIX = "Stay in logarithms, and normalise with softmax or logsumexp."
 
 
 class Breakdown(NamedTuple):
-    site: ops.Site
+    site: Site
     evidence: str
     fix: str = ZERO_FIX
     patch: Patch | None = None
@@ -32,11 +33,11 @@ def not_finite(prober: Prober) -> Iterator[Finding]:
     sites = set()
     for name in () if always else prober.plain.trace:
         for what, breakdown in _at_zero(prober, name):
-            if breakdown and breakdown.site not in sites:
-                sites.add(breakdown.site)
+            if breakdown and str(breakdown.site) not in sites:
+                sites.add(str(breakdown.site))
                 fault = f"When {what} are zero, NaN or infinity comes out."
                 yield Finding("nan-at-zero", name, breakdown.site, fault, *breakdown[1:])
-    if given and given[1].site not in sites:
+    if given and str(given[1].site) not in sites:
         fault = "The given inputs lead to NaN or infinity" + (", and so do random ones." if always else ".")
         yield Finding("not-finite", given[0], given[1].site, fault, *given[1][1:])
 
@@ -89,7 +90,7 @@ def _in_router(prober: Prober, name: str) -> Breakdown | None:
     return None
 
 
-def _in_links(site: ops.Site, links: list[Tensor]) -> Breakdown | None:
+def _in_links(site: Site, links: list[Tensor]) -> Breakdown | None:
     step = next((step for step, each in enumerate(links, 1) if not each.isfinite().all()), None)
     return None if step is None else Breakdown(site, f"The links of step {step} are the first that are not finite.")
 
@@ -152,12 +153,12 @@ def _remedy(run: ProbedPass, culprit: int) -> tuple[str, Patch | None]:
             zero = [each for each in nodes[divisor].operands if (run.values[each] == 0).any()]
             divisor = (zero or nodes[divisor].operands)[0]
         if not _is_root(nodes[divisor]):
-            return "Add a small number to the divisor.", with_epsilon(nodes[culprit].site, "div")
+            return "Add a small number to the divisor.", with_epsilon(nodes[culprit])
         index = divisor
     node = nodes[index]
     if (_is_root(node) or node.name == "log") and not (run.values[node.operands[0]] < 0).any():
         inside = "logarithm" if node.name == "log" else "square root"
-        return f"Add a small number inside the {inside} at {ops.where(node.site)}.", with_epsilon(node.site, node.name)
+        return f"Add a small number inside the {inside} at {node.site}.", with_epsilon(node)
     if _is_root(node) or node.name == "log":
         return f"Keep the input of `{node.name}` above 0, with clamp_min(1e-8) or softplus.", None
     if node.name in ops.SOFTMAXES:

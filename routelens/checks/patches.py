@@ -1,85 +1,52 @@
 """Fixes written out as the line of code that should stand in place of the model's own."""
 
 import ast
-import linecache
-from collections.abc import Callable, Collection
-from typing import NamedTuple
 
-from routelens.capture.discover.operations import Site
+from routelens.capture.discover import operations as ops
+from routelens.capture.discover.operations import Node
+from routelens.capture.discover.source import Patch
 
-EPSILON = 1e-8
-
-
-class Patch(NamedTuple):
-    site: Site
-    code: str  # without its indentation
+EPSILON = "1e-8"
 
 
-def with_axis(site: Site, functions: Collection[str], axis: int) -> Patch | None:
-    """The line, with `axis` as the axis of its one call of these functions. An axis in a variable is left alone."""
-
-    def change(line: ast.Module) -> bool:
-        calls = [each for each in ast.walk(line) if isinstance(each, ast.Call) and _called(each) in functions]
-        if len(calls) != 1:
-            return False
-        [call], value = calls, ast.Constant(axis)
-        named = [each for each in call.keywords if each.arg in ("dim", "axis")]
-        numbers = [place for place, each in enumerate(call.args) if _is_number(each)]
-        if named and _is_number(named[0].value):
-            named[0].value = value
-        elif numbers and not named and (_called(call) != "norm" or len(numbers) > 1):  # norm(p, dim)
-            call.args[numbers[-1]] = value
-        elif not named and len(call.args) == 1 and _called(call) == "softmax" and _of_torch(call):
-            call.keywords.append(ast.keyword("dim", value))
-        else:
-            return False
-        return True
-
-    return _patched(site, change)
-
-
-def with_epsilon(site: Site, operation: str) -> Patch | None:
-    """The line, with a small number added inside each `sqrt` or `log`, or to each divisor for `div`."""
-
-    def guarded(value: ast.expr) -> ast.expr:
-        return ast.BinOp(value, ast.Add(), ast.Constant(EPSILON))
-
-    def change(line: ast.Module) -> bool:
-        before = ast.dump(line)
-        for each in list(ast.walk(line)):
-            match each:
-                case ast.BinOp(op=ast.Div()) if operation == "div" and not _is_number(each.right):
-                    each.right = guarded(each.right)
-                case ast.AugAssign(op=ast.Div()) if operation == "div":
-                    each.value = guarded(each.value)
-                case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=0.5)) if operation == "pow":
-                    each.left = guarded(each.left)
-                case ast.Call(args=[argument]) if _called(each) == operation and _of_torch(each):
-                    each.args = [guarded(argument)]
-                case ast.Call(func=ast.Attribute() as method, args=[]) if method.attr == operation:
-                    method.value = guarded(method.value)
-        return ast.dump(line) != before
-
-    return _patched(site, change)
-
-
-def _patched(site: Site, change: Callable[[ast.Module], bool]) -> Patch | None:
-    try:
-        line = ast.parse(linecache.getline(*site).strip())
-    except SyntaxError:  # the statement goes on over several lines
+def with_axis(node: Node, axis: int) -> Patch | None:
+    """The call with another axis. One that is held in a variable is left alone: other callers may set it."""
+    if not (call := _call_of(node)):
         return None
-    return Patch(site, ast.unparse(line)) if change(line) else None
+    place = (2 if node.name in ops.NORMS else 1) - (len(node.args) > len(call.args))  # a method lacks the first
+    given = [each.value for each in call.keywords if each.arg in ("dim", "axis")] or call.args[place : place + 1]
+    if not given and node.name in ops.SOFTMAXES and call.args:
+        return node.site.patched(call.args[0], lambda text: f"{text}, dim={axis}")
+    is_number = given and ast.unparse(given[0]).removeprefix("-").isdecimal()
+    return node.site.patched(given[0], lambda _: str(axis)) if is_number else None
 
 
-def _called(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]
+def with_epsilon(node: Node) -> Patch | None:
+    """The call with a small number added to its divisor, or inside its root or logarithm."""
+    match node.site.expression():
+        case ast.BinOp(op=ast.Div(), right=part) | ast.AugAssign(value=part) | ast.BinOp(op=ast.Pow(), left=part):
+            return node.site.patched(part, lambda text: f"({text} + {EPSILON})")
+        case ast.Call(func=ast.Attribute(value=tensor), args=given) if _call_of(node):
+            part = ([tensor, *given] if len(node.args) > len(given) else given)[node.name in ops.DIVISIONS]
+            guarded = f"({{}} + {EPSILON})" if part is tensor else f"{{}} + {EPSILON}"
+            return node.site.patched(part, guarded.format)
+    return None
 
 
-def _of_torch(call: ast.Call) -> bool:
-    """Whether it is a function, and not a method of a tensor."""
-    return ast.unparse(call.func).rpartition(".")[0] in ("torch", "F", "nn.functional", "torch.nn.functional")
+def without(node: Node) -> Patch | None:
+    """The line with a division or a method's call left out."""
+    match whole := node.site.expression():
+        case ast.BinOp(left=kept) | ast.Call(func=ast.Attribute(value=kept), args=[]):
+            return node.site.patched(whole, lambda _: ast.unparse(kept))
+        case ast.AugAssign():
+            return node.site.patched(whole, lambda _: "pass")
+    return None
 
 
-def _is_number(value: ast.expr) -> bool:
-    value = value.operand if isinstance(value, ast.UnaryOp) else value
-    return isinstance(value, ast.Constant) and type(value.value) in (int, float)
+def _call_of(node: Node) -> ast.Call | None:
+    """The call that made a node, unless that was a module or a helper of torch's which calls it in turn."""
+    call = node.site.expression()
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
+        return None
+    is_module = ast.unparse(call.func.value) == "self"
+    return call if not is_module and node.name.endswith(call.func.attr.rstrip("_")) else None

@@ -16,9 +16,9 @@ from routelens.capture import Trace, capture
 from routelens.capture.discover.gates import Gate, weights_node
 from routelens.capture.discover.graph import Span
 from routelens.capture.discover.layer import Layer
-from routelens.capture.discover.operations import Site
 from routelens.capture.discover.recorder import Key, OpRecorder, at_keys
 from routelens.capture.discover.search import LayerSearch
+from routelens.capture.discover.source import Site
 from routelens.capture.discover.watch import Reader, watching
 from routelens.capture.hooks import is_foreign, own_layers
 from routelens.capture.state import preserved
@@ -154,7 +154,7 @@ class Prober:
             return layer.graph.nodes[layer.steps[-1].normaliser or layer.steps[-1].node].site
         router = self.own[name].routing.router_class
         code = router.score.__code__
-        return code.co_filename, code.co_firstlineno
+        return Site(code.co_filename, code.co_firstlineno)
 
     def _note_pose_size(self, name: str, layer: nn.Module, inputs: object, result: RoutingResult) -> None:
         self.pose_sizes[name] = result.outputs.shape[-1]

@@ -3,61 +3,59 @@
 from __future__ import annotations
 
 import ast
-import linecache
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 from torch import nn
 
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, place
-from routelens.capture.discover.operations import SHARES, Site, where
-from routelens.capture.discover.search import LayerSearch
+from routelens.capture.discover.search import ONE_BY_ONE, LayerSearch
 from routelens.errors import InputError
 from routelens.models.wrapping import unwrapped
 
+MARK_THEM = "name its links [batch, inputs, outputs] before they are used: c = routelens.mark(c)"
+
 
 def nothing_found(model: nn.Module, search: LayerSearch) -> InputError:
-    graph, name = search.graph, type(unwrapped(model)).__name__
+    graph, start = search.graph, f"no routing was found in {type(unwrapped(model)).__name__}"
     if problem := next(problems(search), None):
         return InputError(problem)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        return InputError(f"no routing was found in {name}: TorchScript cannot be watched, so give the plain module")
-    choices = [index for index, node in enumerate(graph.nodes) if node.name in ("topk", "argmax", "multinomial")]
-    if softmaxes := search.left_out:
-        lines = ", ".join(dict.fromkeys(where(graph.nodes[index].site) for index in softmaxes[:3]))
-        seen, likely = f"its softmax ({lines}) is attention or a read-out", softmaxes[0]
-    elif (weights := _likely_links(graph)) is not None:
+        return InputError(f"{start}: TorchScript cannot be watched, so give the plain module")
+    # Of several softmaxes, one that weighs something is a better guess than a read-out.
+    softmaxes = sorted(search.left_out, key=lambda index: not _is_applied(graph, index))
+    choices = [x for x, node in enumerate(graph.nodes) if node.name in ops.CHOICES and graph.users[x] and node.is_mask]
+    weights = _likely_links(graph)
+    if softmaxes and (weights is None or _is_applied(graph, softmaxes[0])):
+        lines = ", ".join(dict.fromkeys(str(graph.nodes[index].site) for index in softmaxes[:3]))
+        seen, weights = f"its softmax ({lines}) is attention or a read-out", softmaxes[0]
+    elif weights is not None:
         node = graph.nodes[weights]
-        seen, likely = f"it weighs a sum by `{node.name}` ({where(node.site)}), which was not taken for links", weights
+        seen = f"it weighs a sum by `{node.name}` ({node.site}), which was not taken for links"
     else:
-        chooses = f"; it chooses at {where(graph.nodes[choices[0]].site)}, but applies no weight" if choices else ""
-        return InputError(
-            f"no routing was found in {name}: it calls no softmax, and no sum is weighted by shares{chooses}. "
-            "If it does route, name its links [batch, inputs, outputs] before they are used: c = routelens.mark(c)"
-        )
-    return InputError(f"no routing was found in {name}: {seen}. If it does route, {how_to_mark(graph, likely)}")
+        seen = "it calls no softmax, and weighs no sum"
+    if choices and (weights is None or not _is_applied(graph, weights)):
+        seen += f"; it chooses at {graph.nodes[choices[0]].site}, but applies no weight to what it chose"
+    return InputError(f"{start}: {seen}. If it does route, {_how_to_mark(graph, weights)}")
 
 
 def problems(search: LayerSearch) -> Iterator[str]:
-    graph = search.graph
-    by_line = {graph.nodes[index].site: (index, reason) for index, reason in search.problems.items()}
-    for index, reason in by_line.values():
-        yield unreadable(graph, index, reason)
+    by_line = {search.graph.nodes[index].site: (index, reason) for index, reason in search.problems.items()}
+    return (unreadable(search.graph, *each) for each in by_line.values())
 
 
 def unreadable(graph: OpGraph, index: int, reason: object) -> str:
-    if not graph.nodes[index].flags & SHARES:  # the links themselves were not seen
-        links = _likely_links(graph, graph.nodes[index].site)
-        advice = "name them with c = routelens.mark(c)" if links is None else how_to_mark(graph, links)
-    else:
-        advice = how_to_mark(graph, index)
-    return f"cannot tell the axes of the links at {where(graph.nodes[index].site)}: {reason}; {advice}"
+    node = graph.nodes[index]
+    links = index if node.flags & ops.SHARES else _likely_links(graph, index)
+    advice = "give it batches of one example" if reason == ONE_BY_ONE else _how_to_mark(graph, links)
+    return f"cannot tell the axes of the links at {node.site}: {reason}; {advice}"
 
 
-def how_to_mark(graph: OpGraph, index: int) -> str:
-    """A line to paste for the links in this node, with its own variable and axes."""
+def _how_to_mark(graph: OpGraph, index: int | None) -> str:
+    """The line that makes these links, with a mark around them."""
+    if index is None:
+        return MARK_THEM
     node = graph.nodes[index]
     shape, rank = node.shape, len(node.shape)
     batch = found[0] if index in graph.batch and (found := place(graph.batch[index], shape)) else None
@@ -68,30 +66,33 @@ def how_to_mark(graph: OpGraph, index: int) -> str:
     outputs = ops.axis_of(node, rank) if node.name in ops.SOFTMAXES else None
     outputs = outputs if outputs in axes else axes[-1]
     inputs = tuple(axis for axis in axes if axis != outputs)
-    variable = _assigned(node.site)
-    marked = f"{variable or 'c'}, batch={batch}, inputs={inputs[0] if len(inputs) == 1 else inputs}, outputs={outputs}"
-    at = f"after {where(node.site)}" if variable else f"where the links {list(shape)} are made"
-    return f"add this line {at}: {variable or 'c'} = routelens.mark({marked})"
+    options = f"batch={batch}, inputs={inputs[0] if len(inputs) == 1 else inputs}, outputs={outputs}"
+    made = node.site.expression()
+    whole = made if isinstance(made, ast.expr) and node.part is None else None
+    if patch := node.site.patched(whole, lambda text: f"routelens.mark({text}, {options})"):
+        return f"import routelens, and write {patch.site} as: {patch.code}"
+    return f"import routelens, and mark the links {list(shape)} of {node.site}: c = routelens.mark(c, {options})"
 
 
-def _likely_links(graph: OpGraph, near: Site | None = None) -> int | None:
-    """The smaller factor of a product that is then summed, as it was made. It must vary along two axes."""
-    for node in reversed(graph.nodes):
-        product = graph.nodes[node.operands[0]] if node.name == "sum" else node
-        if node.name in ("sum", "einsum", "matmul", "bmm") and near in (None, node.site) and len(product.operands) == 2:
+def _is_applied(graph: OpGraph, index: int) -> bool:
+    """Whether it goes into a product while it still holds shares."""
+    shares = {index}
+    for each in graph.reached(shares):
+        if graph.nodes[each].flags & ops.WEIGHED or graph.nodes[each].name in ops.CONTRACTIONS:
+            return True
+        shares |= {each} if graph.nodes[each].flags & ops.SHARES else set()
+    return not graph.nodes[index].flags & ops.SHARES
+
+
+def _likely_links(graph: OpGraph, last: int | None = None) -> int | None:
+    """The smaller factor of the last product that is summed, up to a node, as that factor was made."""
+    for node in reversed(graph.nodes[: last and last + 1]):
+        product = graph.nodes[node.operands[0]] if node.name in ops.SUMS else node
+        if node.name in ops.SUMS | ops.MATMULS | {"einsum"} and len(product.operands) == 2:
             weights, votes = sorted(map(graph.original, product.operands), key=graph.size)
             weighs = product.name in ops.PRODUCTS | ops.CONTRACTIONS and graph.size(weights) < graph.size(votes)
             # An agreement is such a product too, but it sums over the last axis.
-            over_poses = node.name == "sum" and len(product.shape) - 1 in ops.reduced_axes(node, len(product.shape))
-            if weighs and not over_poses and graph.is_data(votes) and not graph.is_learned(weights):
+            over_poses = node.reduces and len(product.shape) - 1 in ops.reduced_axes(node, len(product.shape))
+            if weighs and not over_poses and graph.nodes[weights].operands and not graph.is_learned(weights):
                 return weights
-    return None
-
-
-def _assigned(site: Site) -> str | None:
-    """The variable that a line assigns to."""
-    with suppress(SyntaxError):
-        match ast.parse(linecache.getline(*site).strip()).body:
-            case [ast.Assign(targets=[ast.Name() | ast.Attribute() as target])]:
-                return ast.unparse(target)
     return None

@@ -19,8 +19,9 @@ from routelens.capture.discover import operations as ops, shares
 from routelens.capture.discover.gates import Gate, applied_weights, picks, weights_node
 from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.numbering import Numbering
-from routelens.capture.discover.operations import SHARES, WEIGHED, Site
-from routelens.capture.discover.recorder import OpRecorder
+from routelens.capture.discover.operations import SHARES, WEIGHED
+from routelens.capture.discover.recorder import OpRecorder, our_fault
+from routelens.capture.discover.source import Site
 from routelens.capture.discover.values import ValueStore
 from routelens.capture.state import preserved
 from routelens.errors import InputError
@@ -202,7 +203,9 @@ class GateEditor:
         if scores is None or not weights:
             raise InputError(f"the links of {plan.name} cannot be replaced: it does not run in every pass")
         _require_shape(plan, nodes[scores])
-        return applied_weights(Numbering(nodes, recorder.values, scores, recorder.values[weights[0]].device), weights)
+        with our_fault():
+            numbering = Numbering(nodes, recorder.values, scores, recorder.values[weights[0]].device)
+            return applied_weights(numbering, weights)
 
 
 def _require_room(overruler: Overruler) -> None:

@@ -14,7 +14,8 @@ from routelens.capture.discover import operations as ops, shares
 from routelens.capture.discover.graph import OpGraph, Span, Unreadable, place, span_of, span_over
 from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.numbering import Numbering
-from routelens.capture.discover.operations import NORMALISED, SHARES, Site
+from routelens.capture.discover.operations import NORMALISED, SHARES
+from routelens.capture.discover.source import Site
 from routelens.capture.discover.sums import find_sum
 from routelens.capture.trace import LayerTrace
 

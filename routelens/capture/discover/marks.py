@@ -27,7 +27,7 @@ def marked_layers(graph: OpGraph) -> list[Layer]:
         try:
             steps = [_marked_step(graph, index, full, sums[index]) for index in group]
         except Unreadable as reason:
-            raise InputError(f"cannot use the mark at {ops.where(first.site)}: {reason}") from None
+            raise InputError(f"cannot use the mark at {first.site}: {reason}") from None
         layers.append(Layer(graph, first.owner or "", steps, marked=True, name=(first.kwargs or {})["name"] or ""))
     return layers
 
@@ -42,7 +42,7 @@ def refuse_dropped_marks(layer: Layer) -> None:
         if not any(graph.depends(x, step.node) for x in uses) and any(graph.depends(x, given) for x in uses):
             raise InputError(
                 f"the replaced links of {layer.name!r} were never used: the model drops what the mark at "
-                f"{ops.where(graph.nodes[step.node].site)} returns; write c = routelens.mark(c) before c is used"
+                f"{graph.nodes[step.node].site} returns; write c = routelens.mark(c) before c is used"
             )
 
 

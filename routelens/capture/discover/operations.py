@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+
+from routelens.capture.discover.source import Site
 
 
 def _names(text: str) -> frozenset[str]:
@@ -57,7 +60,6 @@ WHOLE = 16  # it holds truth values or whole numbers itself
 SHARES, NORMALISED, WEIGHED = 32, 64, 128  # see `shares`
 
 Letters = tuple[Hashable, ...]  # a name for each axis of a tensor
-Site = tuple[str, int]  # file and line
 
 
 class Slot(int):
@@ -74,7 +76,7 @@ class Node(NamedTuple):
     func: Any = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] | None = None
-    site: Site = ("", 0)
+    site: Site = Site()
     part: int | None = None  # which of several results it is
     owner: str | None = None  # the module that made the call; known only where links may begin
 
@@ -116,8 +118,19 @@ class Node(NamedTuple):
         return self.flags & (CONTINUOUS | DISCRETE) == DISCRETE
 
 
-def where(site: Site) -> str:
-    return f"{site[0]}:{site[1]}"
+@lru_cache(maxsize=4096)
+def described(func: Any) -> tuple[str | None, bool]:
+    """Its name without underscores, and whether it writes to its first argument. No name if it makes no tensor."""
+    name = getattr(func, "__name__", "")
+    if name == "__get__":  # a property
+        name = getattr(func.__self__, "__name__", "")
+        return name if name in ("T", "mT", "H", "mH", "data", "real", "imag") else None, False
+    if name in ("size", "dim", "numel", "__len__", "__bool__", "item", "is_floating_point", "is_contiguous"):
+        return None, False
+    if name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"):
+        return name[3:-2], True
+    in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+    return name.strip("_"), in_place
 
 
 def axis_of(node: Node, rank: int) -> int | None:

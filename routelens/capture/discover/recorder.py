@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from routelens.capture.discover import operations as ops, shares
-from routelens.capture.discover.calls import calling_line, calling_module, described
 from routelens.capture.discover.operations import (
     CONTINUOUS,
     DATA,
@@ -31,9 +30,9 @@ from routelens.capture.discover.operations import (
     WEIGHTS,
     WHOLE,
     Node,
-    Site,
     Slot,
 )
+from routelens.capture.discover.source import Site, calling_module, calling_site
 from routelens.capture.discover.values import NOTABLE, ValueStore, storage_of
 from routelens.errors import InputError, JobError, first_line
 from routelens.models.wrapping import named_modules
@@ -50,15 +49,18 @@ _OWNED = shares.SOURCES - {"getitem"}
 _SHAPED_BY_OTHERS = ops.FILLS | ops.LIKES
 
 
-class WatchError(JobError):
-    """routelens itself failed while it watched a model."""
-
-    def __init__(self, error: Exception, site: Site | None = None) -> None:
-        place = f" at {ops.where(site)}" if site else ""
-        super().__init__(
-            f"routelens failed while it watched the model{place} ({type(error).__name__}: {first_line(error)}). "
-            "That is a fault in routelens and not in the model; please report it"
-        )
+@contextmanager
+def our_fault(site: Site | None = None) -> Iterator[None]:
+    """An error inside the block is not the model's. The user's own mistakes stay as they are."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or FROM_EDIT in getattr(error, "__notes__", ()):
+            raise
+        raise JobError(
+            f"routelens failed while it watched the model{f' at {site}' if site else ''} ({type(error).__name__}: "
+            f"{first_line(error)}). That is a fault in routelens and not in the model; please report it"
+        ) from error
 
 
 class OpRecorder(TorchFunctionMode):
@@ -106,22 +108,24 @@ class OpRecorder(TorchFunctionMode):
         return ChainMap(self.operands, self.values)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, in_place = described(func)
+        name, in_place = ops.described(func)
         if name is None or self.paused:
             return func(*args, **kwargs) if kwargs else func(*args)
-        site = calling_line()
-        if in_place or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
-            for target in tensors_in(kwargs["out"] if kwargs and "out" in kwargs else args[:1]):
-                self.store.rescue(target)
-        elif name in shares.MULTIPLYING:
-            args = self._with_constants(args, site)
-        result = func(*args, **kwargs) if kwargs else func(*args)
+        site = calling_site()
+        running = False
         try:
+            if in_place or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
+                for target in tensors_in(kwargs["out"] if kwargs and "out" in kwargs else args[:1]):
+                    self.store.rescue(target)
+            elif name in shares.MULTIPLYING:
+                args = self._with_constants(args, site)
+            running = True
+            result = func(*args, **kwargs) if kwargs else func(*args)
+            running = False
             return self._record(func, name, in_place, args, kwargs, site, result)
-        except Exception as error:
-            if isinstance(error, InputError) or FROM_EDIT in getattr(error, "__notes__", ()):
+        except Exception:
+            with nullcontext() if running else our_fault(site):
                 raise
-            raise WatchError(error, site) from error
         finally:
             self.operands.clear()
 

@@ -12,12 +12,14 @@ from routelens.capture.discover.gates import Gate, Paths, find_gate
 from routelens.capture.discover.graph import OpGraph, Unreadable, span_of
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.marks import marked_layers
-from routelens.capture.discover.operations import NORMALISED, WEIGHED, Node, Site
+from routelens.capture.discover.operations import NORMALISED, WEIGHED, Node
+from routelens.capture.discover.source import Site
 from routelens.capture.discover.squashes import find_squashes, squash_of
 from routelens.capture.discover.steps import Step, has_own_weights, routing_step, unweighted_step
 
 # The lines where a module multiplies by its links, and the outputs' axis there, counted from the end.
 Entries = dict[tuple[str | None, Site], int]
+ONE_BY_ONE = "they are made for one example at a time"
 
 
 class LayerSearch:
@@ -198,7 +200,7 @@ class LayerSearch:
         for earlier, later in pairwise(lone):
             again = earlier.owner == later.owner and not self.graph.depends(later.start, earlier.steps[-1].node)
             if again and sum(each.owner == later.owner for each in lone) % size == 0:
-                self.problems[earlier.weighted[0].node] = "they are made for one example at a time"
+                self.problems[earlier.weighted[0].node] = ONE_BY_ONE
                 self.layers = [each for each in self.layers if each.owner != later.owner]
 
     def _name_all(self) -> None:

@@ -145,7 +145,8 @@ def source_of(nodes: Nodes, index: int) -> int | None:
             return node.operands[0]
         if not shares and node.name not in ops.ELEMENTWISE and len(scores) != 1:
             return None
-        return max(shares or scores or node.operands, key=lambda x: (nodes[x].size, nodes[x].flags & NORMALISED))
+        normalised = node.flags & NORMALISED
+        return max(shares or scores or node.operands, key=lambda x: (nodes[x].size, nodes[x].flags & normalised))
     return node.operands[0] if node.flags & SHARES or not (node.reduces or node.name in ops.GATHERS) else None
 
 

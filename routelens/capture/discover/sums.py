@@ -79,10 +79,8 @@ def find_sum(graph: OpGraph, links: int, normalised: Span | None) -> WeightedSum
     votes = max(path.products, key=lambda product: (_terms(graph, product.node), graph.size(product.partner)))
     factors = _factors(graph, node, position, numbers, normalised)
     # Only an output that stands for "none of these" may be sliced off.
-    used = prod(factor.size for factor in factors if factor.link_stride)
-    if (unused := graph.size(links) - used) and (
-        not normalised or unused * normalised.size > graph.size(links) or unused >= used
-    ):
+    used, outputs = prod(each.size for each in factors if each.link_stride), normalised.size if normalised else 0
+    if used != graph.size(links) and (outputs < 3 or used * outputs != graph.size(links) * (outputs - 1)):
         raise Unreadable("its values are used a slice at a time")
     first, operands = path.products[0], graph.subscripts(votes.node)[0]
     strides = [int(_along(first.numbers, axis)[:2].diff().sum()) for axis in range(first.numbers.ndim)]
@@ -140,7 +138,8 @@ def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], 
             # A layer may have a single input, and first links may be the same for all inputs.
             if several or _terms(graph, index) == graph.size(index) or graph.nodes[links].name == "constant":
                 yield (several, _terms(graph, index)), index, position, numbers, Path(numbers, products, nodes)
-            if (multiplied_here or _terms(graph, index) == node.size) and all(numbers.shape[x] == 1 for x in summed):
+            again = _terms(graph, index) == node.size and all(graph.nodes[x].reduces for x in graph.users[index])
+            if (multiplied_here or again) and all(numbers.shape[axis] == 1 for axis in summed):
                 paths[index] = Path(_arranged(numbers, operands[position], result).expand(node.shape), products, nodes)
 
 

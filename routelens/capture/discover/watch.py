@@ -19,7 +19,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from routelens.capture.discover.edits import Edit, StepEditor, edited, steps_by_key
 from routelens.capture.discover.gate_edits import Call, GateEditor, GatePlan, copied, plan_gates
 from routelens.capture.discover.marks import refuse_dropped_marks
-from routelens.capture.discover.recorder import Alter, Key, OpRecorder, WatchError, tensors_in
+from routelens.capture.discover.recorder import Alter, Key, OpRecorder, our_fault, tensors_in
 from routelens.capture.discover.search import Entries, LayerSearch
 from routelens.capture.discover.steps import Step
 from routelens.capture.discover.values import ValueStore
@@ -105,7 +105,7 @@ class ForwardWatcher:
         given = _caches_in([*args, *kwargs.values()])
         self.continues = any(each is earlier for each in given for earlier in self._caches)
         self._caches = given + _caches_in(output.values() if isinstance(output, dict) else ())
-        with torch.no_grad(), _our_fault():
+        with torch.no_grad(), our_fault():
             for reader in self.readers:
                 reader.read(search, recorder)
         return output
@@ -125,7 +125,7 @@ class ForwardWatcher:
                 output = forward(*args, **kwargs)
         finally:
             self.recorder = None
-        with _our_fault():
+        with our_fault():
             return output, self._search(recorder)
 
     def _search(self, recorder: OpRecorder) -> LayerSearch:
@@ -215,16 +215,6 @@ class ForwardWatcher:
 def _caches_in(values: Iterable[Any]) -> list[Any]:
     """Language models pass on what they know of the tokens so far in one object, of a class such as DynamicCache."""
     return [each for each in values if type(each).__name__.endswith("Cache")]
-
-
-@contextmanager
-def _our_fault() -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise WatchError(error) from error
 
 
 @contextmanager

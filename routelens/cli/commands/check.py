@@ -21,7 +21,11 @@ def _shape(context: click.Context, option: click.Parameter, text: str | None) ->
 
 
 def _as_row(finding: Any) -> dict[str, Any]:
-    patch = finding.patch and {"file": finding.patch.site[0], "line": finding.patch.site[1], "code": finding.patch.code}
+    patch = finding.patch and {
+        "file": finding.patch.site.file,
+        "line": finding.patch.site.line,
+        "code": finding.patch.code,
+    }
     return {name: getattr(finding, name) for name in FIELDS} | {"patch": patch}
 
 
