@@ -14,7 +14,7 @@ from routelens.checks.gates import cannot_learn, collapsed
 from routelens.checks.isolation import batch_leak, carried_state
 from routelens.checks.notes import describe, notes
 from routelens.checks.numerics import not_finite
-from routelens.checks.prober import Prober
+from routelens.checks.prober import Prober, TrialFailed
 from routelens.errors import InputError
 
 __all__ = ["Finding", "Findings", "check"]
@@ -50,7 +50,11 @@ def check(model: Model, images: Any, *more_inputs: Tensor) -> Findings:
         # A lone image gets a batch-mate, without which no leak could show.
         inputs = tuple(torch.cat([each.detach()] * (1 + (len(first) == 1))) for each in (first, *more_inputs))
         prober = Prober(module, tuple(each.to(first.device) for each in inputs))
-        findings += [finding for each in CHECKS for finding in each(prober)]
+        for each in CHECKS:
+            try:
+                findings.extend(each(prober))
+            except TrialFailed as reason:
+                findings.notes.append(f"The check for {each.__name__.replace('_', '-')} was cut short: {reason}.")
     findings.layers = [describe(prober.plain, name) for name in prober.plain.trace]
-    findings.notes = list(notes(prober, findings))
+    findings.notes += notes(prober, findings)
     return findings

@@ -9,10 +9,11 @@ from routelens.analyses.measures import is_dead
 from routelens.analyses.sums import Sums
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.layer import Layer
+from routelens.capture.discover.recorder import is_binary
 from routelens.capture.discover.source import Site
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
-from routelens.checks.prober import ProbedPass, Prober, changeable
+from routelens.checks.prober import ProbedPass, Prober, changeable, drawn
 
 UNIFORM = 1e-6  # the relative spread of links that rounding could explain
 CANCELLED = 1e-4  # the relative change of a sum that an epsilon could explain
@@ -52,10 +53,9 @@ def is_uniform(steps: list[Tensor]) -> bool:
 
 def _wake_zero_weights(prober: Prober) -> None:
     """Weights that start at zero will not stay there."""
-    generator = torch.Generator("cpu").manual_seed(0)
-    for weight in prober.model.parameters():
-        if weight.is_floating_point() and weight.min() == weight.max():
-            weight.data.add_(0.1 * torch.randn(weight.shape, generator=generator, device="cpu").to(weight))
+    for number, weight in enumerate(prober.model.parameters()):
+        if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
+            weight.data.add_(0.4 * (drawn(weight, number) - 0.5))
 
 
 def ignored_activations(prober: Prober) -> Iterator[Finding]:
@@ -69,23 +69,15 @@ def ignored_activations(prober: Prober) -> Iterator[Finding]:
 def _weights_of(run: ProbedPass, layer: Layer) -> list[list[int]]:
     """For each step, the activations that multiply its links."""
     factors = [step.total.activations if step.total else [] for step in layer.steps]
-    return [[each for each in step if not _is_mask(run.values[each])] for step in factors]
-
-
-def _is_mask(values: Tensor) -> bool:
-    return not values.is_floating_point() or bool(((values == 0) | (values == 1)).all())
+    return [[each for each in step if not is_binary(run.values[each])] for step in factors]
 
 
 def _cancelled(prober: Prober, layer: Layer) -> Iterator[Finding]:
     number, factors = next((number, step) for number, step in enumerate(_weights_of(prober.plain, layer)) if step)
     if not (nodes := changeable(prober.plain, factors)):
         return
-    generator = torch.Generator("cpu").manual_seed(0)
-
-    def weakened(values: Tensor) -> Tensor:
-        return values * (1 - 0.5 * torch.rand(values.shape, generator=generator, device="cpu")).to(values)
-
-    runs = [prober.run(prober.noise, changes) for changes in (None, dict.fromkeys(nodes, weakened))]
+    weakened = dict.fromkeys(nodes, lambda values: values * (1 - 0.5 * drawn(values)))
+    runs = [prober.run(prober.noise, changes) for changes in (None, weakened)]
     before, after = (run.values[total.node] for run in runs if (total := run.layers[layer.name].steps[number].total))
     if (change := (after - before).abs().max() / before.abs().max()) < CANCELLED:
         graph = layer.graph
@@ -112,7 +104,7 @@ def _unused(run: ProbedPass, layer: Layer) -> Iterator[Finding]:
             values = run.values[index]
             if (
                 all(each.name in ops.MOVES for each in later)
-                and not _is_mask(values)
+                and not is_binary(values)
                 and 0 <= values.min() <= values.max() <= 1
             ):
                 yield Finding(

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.gates import Gate, weights_node
+from routelens.capture.discover.recorder import is_binary
 from routelens.capture.discover.shares import divisor_of
 from routelens.checks.finding import Finding
 from routelens.checks.patches import without
-from routelens.checks.prober import Prober
+from routelens.checks.prober import Prober, drawn
 
 FEWEST_TOKENS = 16  # with fewer, a sound gate could choose alike by chance
 COLLAPSED = 0.95  # the share of the load on the experts that one token takes
@@ -44,8 +45,7 @@ def _gets_no_gradient(prober: Prober, gate: Gate) -> bool:
     if not weights_with_gradient:
         return True
     # The weights of a token may sum to 1, so they are pushed by unequal amounts.
-    generator = torch.Generator("cpu").manual_seed(0)
-    pushes = [torch.rand(each.shape, generator=generator, device="cpu").to(each) for each in weights_with_gradient]
+    pushes = [drawn(each, number) for number, each in enumerate(weights_with_gradient)]
     try:
         [gradient] = torch.autograd.grad(weights_with_gradient, scores, pushes, True, materialize_grads=True)
     except RuntimeError:  # it changes tensors in place, or needs some that were too large to keep
@@ -98,5 +98,5 @@ def collapsed(prober: Prober) -> Iterator[Finding]:
 
 def _real_tokens(prober: Prober, links: Tensor) -> Tensor:
     """[tokens, experts], without those that a mask among the inputs marks as padding."""
-    masks = [x for x in prober.inputs[1:] if x.shape == links.shape[:2] and ((x == 0) | (x == 1)).all() and x.any()]
+    masks = [x for x in prober.inputs[1:] if x.shape == links.shape[:2] and is_binary(x) and x.any()]
     return links[masks[0].bool()] if masks else links.flatten(0, 1)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from routelens.capture import LayerTrace
 from routelens.capture.discover import operations as ops
-from routelens.capture.discover.graph import OpGraph, place
+from routelens.capture.discover.graph import OpGraph, place, span_of
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.source import Site
 from routelens.capture.discover.values import storage_of
@@ -53,12 +53,12 @@ def is_one_graph(run: ProbedPass, name: str) -> bool:
     if (found := run.layers.get(name) or run.gates.get(name)) is None:
         return False
     end = found.steps[-1].node if isinstance(found, Layer) else found.scores
+    reads = ((n, *x.operands) for n, x in enumerate(graph.nodes[:end]) if x.name in ("getitem", "index_select"))
     by_edges = (
         index
-        for index, node in enumerate(graph.nodes[:end])
-        if node.name in ("getitem", "index_select") and len(node.operands) == 2 and node.operands[0] in graph.batch
-        if not graph.nodes[node.operands[1]].flags & ops.WEIGHTS
-        and graph.ends_in(index, {node.operands[0]: graph.batch[node.operands[0]]})
+        for index, rows, edges in (each for each in reads if len(each) == 3)
+        if graph.nodes[rows].flags & ops.CONTINUOUS and not graph.nodes[edges].flags & ops.WEIGHTS
+        if graph.ends_in(index, {rows: span_of(graph.nodes[rows].shape, 0)})
     )
     return found.layout.shape[0] != graph.batch_size or any(graph.depends(end, index) for index in by_edges)
 

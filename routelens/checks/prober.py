@@ -16,16 +16,21 @@ from routelens.capture import Trace, capture
 from routelens.capture.discover.gates import Gate, weights_node
 from routelens.capture.discover.graph import Span
 from routelens.capture.discover.layer import Layer
-from routelens.capture.discover.recorder import Key, OpRecorder, at_keys
+from routelens.capture.discover.recorder import Key, OpRecorder, at_keys, is_binary
 from routelens.capture.discover.search import LayerSearch
 from routelens.capture.discover.source import Site
 from routelens.capture.discover.watch import Reader, watching
 from routelens.capture.hooks import is_foreign, own_layers
 from routelens.capture.state import preserved
+from routelens.errors import InputError, JobError, first_line
 from routelens.routing import RoutingResult
 
 Inputs = tuple[Tensor, ...]
 Changes = Mapping[int, Callable[[Tensor], Tensor]]  # by node of the plain run
+
+
+class TrialFailed(InputError):
+    """The model ran on the inputs that it was given, but not on those that a check made."""
 
 
 @dataclass
@@ -96,14 +101,21 @@ class Prober:
             capture(self.model) as trace,
             self._recorded(ProbedPass(trace), changes) as run,
         ):
-            self.model(*(tensor.clone() for tensor in inputs))
+            try:
+                self.model(*(tensor.clone() for tensor in inputs))
+            except (InputError, JobError):
+                raise
+            except Exception as error:
+                if inputs is self.inputs and not changes:
+                    raise
+                raise TrialFailed(f"the model fails on the altered inputs of a trial ({first_line(error)})") from error
         return run
 
     @cached_property
     def noise(self) -> Inputs:
         """Inputs unlike the given ones, in the same range. Those might be all alike, or all zero."""
-        generator = torch.Generator("cpu").manual_seed(0)
-        return tuple(_unlike(each, generator, is_first=not number) for number, each in enumerate(self.inputs))
+        # Further inputs may have to be masks, rotations or lengths, so they are only handed to other examples.
+        return _unlike(self.inputs[0]), *(each if is_binary(each) else each.flip(0) for each in self.inputs[1:])
 
     @contextmanager
     def _gradients_of_gates(self) -> Iterator[Changes]:
@@ -187,22 +199,24 @@ def vote_nodes(run: ProbedPass, layer: Layer) -> set[int]:
     return changeable(run, [step.total.votes for step in layer.steps if step.total])
 
 
+def drawn(like: Tensor, seed: int = 0) -> Tensor:
+    """Random numbers from 0 to 1, the same on every device."""
+    return torch.rand(like.shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu").to(like)
+
+
 def _shake_mates(scale: Callable[[Tensor], Tensor], batch: Span | None, votes: Tensor) -> Tensor:
     if batch is None:
         return scale(votes)
-    factors = 4 * torch.rand(votes.shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu").to(votes)
+    factors = 4 * drawn(votes)
     factors.view(-1, *batch)[:, 0] = 1
     return scale(votes).clone().mul_(factors)
 
 
-def _unlike(tensor: Tensor, generator: torch.Generator, is_first: bool) -> Tensor:
-    is_mask = bool(((tensor == 0) | (tensor == 1)).all())
-    if is_mask and not is_first:
-        return tensor
-    if not tensor.is_floating_point() or (is_mask and tensor.min() < tensor.max()):  # tokens or bytes
+def _unlike(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point() or (is_binary(tensor) and tensor.min() < tensor.max()):  # tokens or bytes
         return tensor.flip(0) if tensor.ndim < 2 else tensor.flip(0).roll(1, -1)
     low, high = (float(tensor.min()), float(tensor.max())) if tensor.min() < tensor.max() else (0.0, 1.0)
-    noise = (low + (high - low) * torch.rand(tensor.shape, generator=generator, device="cpu")).to(tensor)
+    noise = low + (high - low) * drawn(tensor)
     # In a table of features, a column of whole numbers may hold categories.
     whole = (tensor == tensor.round()).all(0) & (tensor != tensor[0]).any(0) & (tensor.ndim == 2)
     return torch.where(whole, tensor.flip(0), noise)

@@ -115,6 +115,11 @@ class OpGraph:
             given = node.name == "input" and node.shape[:1] == (self.batch_size,)
             if span := span_of(node.shape, 0) if given else self._carried_from(index, spans) or self._regained(node):
                 spans[index] = span
+        # An axis that later meets the batch is the batch too, as that of a node's neighbours is.
+        for index in range(max(spans, default=0), 0, -1):
+            lacking = [each for each in self.nodes[index].operands if each not in spans and self.is_data(each)]
+            if index in spans and lacking and self.nodes[index].name not in ops.SCATTERS:
+                spans |= {each: span for each, span in self.earlier(index, spans[index]) if each in lacking}
         return spans
 
     def _regained(self, node: Node) -> Span | None:

@@ -39,7 +39,7 @@ def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
             if len({_axis_at(graph, each, index) for each in found} - {None}) > 1:
                 break
             kept = (Candidate(index, axis, x.normaliser, True) for x in found if (axis := _axis_at(graph, x, index)))
-            found, unnormalised = list(kept)[:1], index
+            found, unnormalised = list(kept)[:1] or _chosen_along(graph, path[:place], index), index
         elif node.name in ops.SCALINGS and any(
             graph.size(x) == node.size and graph.nodes[x].flags & (ops.DATA | ops.NORMALISED) for x in others
         ):
@@ -97,6 +97,16 @@ def _normalised_along(graph: OpGraph, path: list[int]) -> list[Span]:
     return axes[::-1]
 
 
+def _chosen_along(graph: OpGraph, path: list[int], index: int) -> list[Candidate]:
+    """Weights that nothing normalises still compete, along the axis of the choice that masks them."""
+    for each, user in ((x, user) for x in path for user in graph.users[x]):
+        choice, shape = graph.nodes[user], graph.nodes[each].shape
+        axis = ops.axis_of(choice, len(shape)) if choice.name in ops.CHOICES and graph.depends(index, user) else None
+        if axis is not None and shape == graph.nodes[index].shape:
+            return [Candidate(index, span_of(shape, axis), None, True)]
+    return []
+
+
 def _reduced(graph: OpGraph, reduction: ops.Node) -> Span | None:
     shape = graph.nodes[reduction.operands[0]].shape
     return span_over(shape, ops.reduced_axes(reduction, len(shape)))
@@ -120,7 +130,8 @@ def _masks(graph: OpGraph, index: int, others: list[int]) -> bool:
     """Whether it drops some weights, joins them to others, or puts a hard choice in their place."""
     name = graph.nodes[index].name
     if name in ops.PRODUCTS:
-        return graph.nodes[others[0]].is_mask
+        factor = graph.nodes[others[0]]
+        return factor.is_mask or (not factor.flags and factor.size > 1)  # or one that was built from Python's numbers
     return name in ops.MASKINGS | ops.SCATTERS | ops.JOINS or _adds_choice(graph, index)
 
 

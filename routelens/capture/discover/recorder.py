@@ -84,7 +84,7 @@ class OpRecorder(TorchFunctionMode):
         """Note the model's arguments, and return those that it is to be called with."""
         altered = {}
         for tensor in tensors_in(given):
-            real = tensor.is_floating_point() and not (self.nodes and _is_binary(tensor))  # a later one may be a mask
+            real = tensor.is_floating_point() and not (self.nodes and is_binary(tensor))  # a later one may be a mask
             node = Node("input", tensor.shape, DATA | (CONTINUOUS if real else DISCRETE))
             if (other := self._note([node], [tensor])[0]) is not tensor:
                 altered[id(tensor)] = other
@@ -262,7 +262,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for item in items for tensor in tensors_in(item)]
 
 
-def _is_binary(tensor: Tensor) -> bool:
+def is_binary(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and bool(((tensor == 0) | (tensor == 1)).all())
 
 

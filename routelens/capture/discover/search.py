@@ -174,7 +174,7 @@ class LayerSearch:
         as_capsules = not graph.is_data(first.node) or has_own_weights(graph, first.total, first.roles.inputs)
         path = shares.path_to(graph.nodes, first.node)
         by_softmax = first.normaliser and any(graph.nodes[x].name in shares.EXPONENTIALS for x in path)
-        if by_softmax or graph.nodes[first.node].name == "constant":
+        if by_softmax or graph.nodes[first.node].name == "constant" or (first.masked and first.is_sound):
             return "outputs" in first.roles.normalised or len(layer.steps) > 1 or as_capsules
         # Other kinds of weights are everywhere, so they must do more to count as links.
         loops = len(layer.steps) > 1 and graph.depends(layer.steps[-1].node, first.total.node)

@@ -58,7 +58,7 @@ class Step:
 def routing_step(graph: OpGraph, node: int, normalised: Span | None) -> Step | None:
     """The step that these links make, if they weigh a sum. They sum to 1 along `normalised`, if that is given."""
     total = find_sum(graph, node, normalised)
-    roles = None if total is None else _roles(graph, node, total)
+    roles = None if total is None else _roles(graph, node, total, normalised)
     if total is None or roles is None:
         return None
     groups = ([factor.in_links for factor in group] for group in (roles.positions, roles.inputs, roles.outputs))
@@ -67,7 +67,7 @@ def routing_step(graph: OpGraph, node: int, normalised: Span | None) -> Step | N
     return Step(node, layout, total, roles)
 
 
-def _roles(graph: OpGraph, node: int, total: WeightedSum) -> Roles | None:
+def _roles(graph: OpGraph, node: int, total: WeightedSum, normalised: Span | None) -> Roles | None:
     batch = next((factor for factor in total.factors if factor.is_batch and factor.sum_stride), None)
     others = [factor for factor in total.factors if factor is not batch]
     inputs = [factor for factor in others if factor.link_stride and not factor.sum_stride]
@@ -84,6 +84,8 @@ def _roles(graph: OpGraph, node: int, total: WeightedSum) -> Roles | None:
     rest = [factor for factor in others if factor.sum_stride and factor not in pose]
 
     outputs = [factor for factor in rest if factor.normalised]
+    if normalised and normalised.size == 1 and inputs and total.votes_differ and len(rest) != 1:
+        outputs = [] if has_own_weights(graph, total, rest) else [Factor(None, 1, 1, 0, normalised=True)]  # just one
     if not outputs:  # attention, or routing with its softmax on the wrong axis
         outputs = [factor for factor in rest if factor.link_stride]
         if not outputs or (graph.is_data(node) and not total.votes_differ):
