@@ -10,9 +10,11 @@ from routelens.analyses.sums import Sums
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.recorder import is_binary
+from routelens.capture.discover.shares import divisor_of
 from routelens.capture.discover.source import Site
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
+from routelens.checks.patches import without
 from routelens.checks.prober import ProbedPass, Prober, changeable, drawn
 
 UNIFORM = 1e-6  # the relative spread of links that rounding could explain
@@ -81,14 +83,17 @@ def _cancelled(prober: Prober, layer: Layer) -> Iterator[Finding]:
     before, after = (run.values[total.node] for run in runs if (total := run.layers[layer.name].steps[number].total))
     if (change := (after - before).abs().max() / before.abs().max()) < CANCELLED:
         graph = layer.graph
-        uses = (each for each in graph.users[factors[0]] if graph.depends(each, layer.steps[number].node))
+        product = next(each for each in graph.users[factors[0]] if graph.depends(each, layer.steps[number].node))
+        # It is the division after that product which cancels them.
+        division = next((each for each in graph.nodes[product:] if divisor_of(graph.nodes, each)), None)
         yield Finding(
             "ignored-activations",
             layer.name,
-            graph.nodes[next(uses)].site,
+            (division or graph.nodes[product]).site,
             "The input activations multiply the links, and then cancel.",
             f"Lowering each by up to a half moves the weighted sums by {change:.1g} of their size.",
             "After multiplying by the activations, do not normalise over the outputs again.",
+            without(division) if division else None,
         )
 
 

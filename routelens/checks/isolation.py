@@ -9,10 +9,10 @@ from routelens.capture import LayerTrace
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, place, span_of
 from routelens.capture.discover.layer import Layer
-from routelens.capture.discover.source import Site
 from routelens.capture.discover.values import storage_of
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
+from routelens.checks.patches import not_in_place
 from routelens.checks.prober import ProbedPass, Prober
 from routelens.models.wrapping import named_modules
 
@@ -115,26 +115,28 @@ def carried_state(prober: Prober) -> Iterator[Finding]:
         changed = [key for key, value in after.items() if key not in before or not _same(value, before[key])]
     name = next(iter(loud))
     change = _changes(prober, first, second).get(name) or loud[name] + SCALED
+    cause = _touches_state(second, [held.get(key) for key in changed])
     yield Finding(
         "carried-state",
         name,
-        _state_line(second, [held.get(key) for key in changed]) or prober.site(name),
+        cause.site if cause else prober.site(name),
         "Routing depends on the calls that came before.",
         f"In a later call with the same examples and random numbers, the {change}."
         + (f" Changed by each call: {', '.join(changed[:3])}." if changed else ""),
         "Start the logits afresh in every forward pass, in a local variable. If they start from a stored tensor, "
         "write b = b + ... and not b += ...",
+        not_in_place(cause) if cause else None,
     )
 
 
-def _state_line(run: ProbedPass, state: list[object]) -> Site | None:
-    """The line that writes to one of these tensors, or else the first that reads one."""
+def _touches_state(run: ProbedPass, state: list[object]) -> ops.Node | None:
+    """The call that writes to one of these tensors, or else the first that reads one."""
     graph, tensors = run.search.graph, [each for each in state if isinstance(each, Tensor)]
     storages = set(map(storage_of, tensors))
     same = [index for index, value in run.values.items() if storage_of(value) in storages]
     writes = [x for x in same if graph.nodes[x].operands and graph.nodes[x].name not in ops.MOVES]
     reads = [user for x in same if not graph.nodes[x].operands for user in graph.users[x]]
-    return next((graph.nodes[each].site for each in (*sorted(writes), *sorted(reads))), None)
+    return next((graph.nodes[each] for each in (*sorted(writes), *sorted(reads))), None)
 
 
 def _changes(prober: Prober, a: ProbedPass, b: ProbedPass, images: slice = slice(None)) -> dict[str, str]:

@@ -147,7 +147,7 @@ def _blamed(run: ProbedPass, bad: int, when: str) -> Breakdown:
 def _remedy(run: ProbedPass, culprit: int) -> tuple[str, Patch | None]:
     """A divisor that is a square root is mended inside the root: a number added to it leaves the gradient NaN."""
     nodes, index = run.search.graph.nodes, culprit
-    if nodes[culprit].name in ops.DIVISIONS | {"rdiv", "rtruediv", "reciprocal"}:
+    if nodes[culprit].name in ops.DIVISIONS | ops.RECIPROCALS:
         divisor = nodes[culprit].operands[-1]
         while not _is_root(nodes[divisor]) and nodes[divisor].name in ops.SCALINGS | ops.MOVES:
             zero = [each for each in nodes[divisor].operands if (run.values[each] == 0).any()]

@@ -33,6 +33,14 @@ def with_epsilon(node: Node) -> Patch | None:
     return None
 
 
+def not_in_place(node: Node) -> Patch | None:
+    """b += x as b = b + x."""
+    match whole := node.site.expression():
+        case ast.AugAssign(target=ast.Name(id=name), op=op, value=value):
+            return node.site.patched(whole, lambda _: f"{name} = {ast.unparse(ast.BinOp(ast.Name(name), op, value))}")
+    return None
+
+
 def without(node: Node) -> Patch | None:
     """The line with a division or a method's call left out."""
     match whole := node.site.expression():

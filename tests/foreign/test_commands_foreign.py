@@ -1,13 +1,18 @@
 import json
 import sys
+from argparse import Namespace
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 from foreign import styles
 from helpers import refusal, run_cli
 
 import routelens
+from routelens.capture.discover import shares
 from routelens.data.dataset import at_most
 
 MODEL = f"{styles.__file__}:Classifier"
@@ -61,6 +66,8 @@ def test_every_other_analysis_takes_the_model(model, capsys, command):
         lambda model: {f"_orig_mod.module.{name}": x for name, x in model.state_dict().items()},
         lambda model: {name.replace("digits.", "digits._orig_mod."): x for name, x in model.state_dict().items()},
         lambda model: {"epoch": 3, "loss": torch.ones(()), "net": model.state_dict(), "optimiser": {"state": {}}},
+        lambda model: {"net": model.state_dict(), "best": np.float32(0.9), "args": Namespace(lr=0.1, out=Path("a"))},
+        lambda model: {"net": model.state_dict(), "losses": np.ones(3), "rng": np.random.get_state(), "n": np.int64(1)},
     ],
 )
 def test_weights_in_their_usual_wrappings(model, capsys, saved):
@@ -68,6 +75,21 @@ def test_weights_in_their_usual_wrappings(model, capsys, saved):
     torch.save(saved(model), "wrapped.pt")
     table = printed(capsys, "entropy", "--model", MODEL, "--weights", "wrapped.pt", *DATA)
     assert table.entropy[0] == pytest.approx(expected, abs=1e-6)
+
+
+def test_weights_in_a_safetensors_file(model, capsys):
+    safetensors.torch.save_model(model, "state.safetensors")
+    table = printed(capsys, "entropy", "--model", MODEL, "--weights", "state.safetensors", *DATA)
+    assert table.entropy[0] == pytest.approx(routelens.entropy(model, sample(), 3).entropy[0], abs=1e-6)
+    Path("short.safetensors").write_bytes(Path("state.safetensors").read_bytes()[:-9])
+    assert "cut short" in refusal(capsys, "entropy", "--model", MODEL, "--weights", "short.safetensors", *DATA)
+
+
+def test_our_own_failure_is_not_blamed_on_the_model(capsys, monkeypatch):
+    monkeypatch.setattr(shares, "flags_of", lambda *_: 1 / 0)
+    assert run_cli("entropy", "--model", MODEL, *DATA) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "a fault in routelens" in message and "the model failed" not in message
 
 
 def test_a_package_with_a_factory_and_input_preparation(model, capsys, tmp_path):
@@ -119,6 +141,7 @@ class RunsCode:
         (["--model", MODEL, "--input-size", 50, *DATA], "--input-size and --prepare"),
         (["--model", MODEL, "--input-mean", 0, "--input-mean", 0, *DATA], "images of 1 channels"),
         (["--model", MODEL, "--weights", "code.pt", *DATA], "would run their code"),
+        (["--model", MODEL, "--weights", "hidden.pt", *DATA], "would run their code"),
         (["--model", MODEL, "--weights", "part.pt", *DATA], "missing from it, conv.bias"),
         (["--model", MODEL, "--weights", "wide.pt", *DATA], "size mismatch for conv.bias"),
         (["--model", MODEL, "--weights", "two.pt", *DATA], "several sets of weights (net, ema)"),
@@ -129,6 +152,7 @@ def test_mistakes_get_one_line(model, capsys, tmp_path, options, message):
     (tmp_path / "broken.py").write_text("import no_such_module")
     state = model.state_dict()
     torch.save({"net": RunsCode()}, "code.pt")
+    torch.save({"net": state, "args": Namespace(hook=RunsCode())}, "hidden.pt")
     torch.save({name: x for name, x in state.items() if name != "conv.bias"}, "part.pt")
     torch.save(state | {"conv.bias": torch.ones(99)}, "wide.pt")
     torch.save({"net": state, "ema": state}, "two.pt")

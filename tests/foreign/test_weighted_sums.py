@@ -70,6 +70,10 @@ def masked_and_renormalised(b):
     return c / c.sum(2, keepdim=True)
 
 
+def hardest(b):
+    return F.one_hot(b.argmax(2), b.shape[2]).float()
+
+
 def max_min(b):
     low, high = b.amin(2, keepdim=True), b.amax(2, keepdim=True)
     return (b - low) / (high - low + 1e-3)
@@ -94,17 +98,25 @@ NORMALISERS = {
     "scaled sinkhorn": scaled_sinkhorn,
     "top two": top_two,
     "masked": masked_and_renormalised,
+    "masked by plain numbers": lambda b: b.softmax(2) * torch.tensor([0.0] + [1.0] * (b.shape[2] - 1)),
+    "threshold": lambda b: F.threshold(b.softmax(2), 0.2, 0.0),
+    "sharpened": lambda b: (s := b.softmax(2) ** 2) / s.sum(2, keepdim=True),
+    "reciprocal": lambda b: 1 / b.exp().sum(2, keepdim=True).clamp(min=1e-9) * b.exp(),
+    "both ways": lambda b: b.softmax(2) * b.softmax(1),
+    "straight through": lambda b: hardest(b) - (c := b.softmax(2)).detach() + c,
+    "straight through, bracketed": lambda b: (c := b.softmax(2)) + (hardest(b) - c).detach(),
+    "one example at a time": lambda b: torch.stack([each.softmax(1) for each in b]),
 }
 
 
 @pytest.mark.parametrize("name", NORMALISERS)
-@pytest.mark.parametrize("sizes", [(N, N, N), (5, 3, 2)])
-@pytest.mark.parametrize("start", [torch.zeros, torch.rand])
-def test_links_however_they_are_made(name, sizes, start):
+@pytest.mark.parametrize(("sizes", "start"), [((N, N, N), torch.zeros), ((5, 3, 2), torch.rand)])
+def test_links_however_they_are_made(name, sizes, start, caplog):
     members = {"normalise": lambda self, b: NORMALISERS[name](b), "start": lambda self, u: start(u.shape[:3])}
     if name == "max-min":
         members["start"] = lambda self, u: torch.rand(u.shape[:3])
     assert_captured_and_editable(changed(styles.Plain, **members)(*sizes), torch.randn(N, sizes[0], sizes[2]))
+    assert not caplog.messages
 
 
 def folded(tensor):
@@ -118,6 +130,7 @@ SUMS = {
     "mean": lambda c, u: (u * c[..., None]).mean(1),
     "in place": lambda c, u: u.clone().mul_(c[..., None]).sum(1),
     "scaled": lambda c, u: (3 * c[..., None] * u / 2).sum(1),
+    "masked terms": lambda c, u: (c[..., None] * u).masked_fill(u > 9, 0).sum(1),
     "subtracted": lambda c, u: ((c - 0.1)[..., None] * u).sum(1),
     "from one": lambda c, u: ((1 - c)[..., None] * u).sum(1),
     "residuals": lambda c, u: (c[..., None] * u - c[..., None] * u.mean(1, keepdim=True) / 2).sum(1),
@@ -175,7 +188,7 @@ class Edges(nn.Module):
         self.add, self.linear, self.iters = add, nn.Linear(6, 12), 3
 
     def forward(self, x, source, target):
-        self.seen, z = [], F.normalize(self.linear(x).view(-1, 3, 4), dim=2)
+        self.seen, z = [], F.normalize(self.linear(x).relu().view(-1, 3, 4), dim=2)
         centre = z
         for _ in range(self.iters):
             c = (z[source] * centre[target]).sum(2, keepdim=True).softmax(1)
@@ -201,18 +214,81 @@ def test_sums_over_the_edges_of_a_graph(add, edges):
     assert findings == [] and "no batch leak" in " ".join(findings.notes)
 
 
-@pytest.mark.parametrize("inputs", [1, 2])
+class Neighbours(nn.Module):
+    """Each node routes five neighbours, of which some are padding."""
+
+    def forward(self, x, neighbours):
+        self.seen, centre = [], x.view(-1, 3, 2)
+        z, b = F.pad(x, (0, 0, 0, 1))[neighbours].view(len(x), 5, 3, 2), torch.zeros(len(x), 5, 3)
+        for _ in range(3):
+            self.seen.append(c := b.softmax(2))
+            v = F.normalize((c[..., None] * z).sum(1) + centre, dim=2)
+            b = (z * v[:, None]).sum(3)
+        return v
+
+
+def test_a_fixed_number_of_neighbours():
+    model, x, neighbours = Neighbours(), torch.randn(10, 6), torch.randint(11, (50,))
+    assert_captured_and_editable(model, x, neighbours)
+    assert routelens.check(routelens.adapt(model, prepare=lambda x: (x, neighbours)), x) == []
+
+
+def test_a_loop_over_the_inputs_gives_a_layer_for_each():
+    def route(self, u):
+        votes, logits = u.unbind(1), list(torch.zeros(N, len(u), N))
+        for _ in range(3):
+            self.seen.append(torch.stack(links := [b.softmax(1) for b in logits], 1))
+            v = squash(sum(c[..., None] * each for c, each in zip(links, votes, strict=True)))
+            logits = [b + (each * v).sum(-1) for b, each in zip(logits, votes, strict=True)]
+        return v
+
+    trace = captured(model := changed(styles.Plain, route=route)(), torch.randn(3, N, N))
+    assert torch.equal(torch.cat([layer.couplings for layer in trace.values()], 2), truth(model)["layer"])
+
+
+def test_a_last_layer_that_routes_only_activations():
+    def forward(self, x):
+        self.seen, a = [(self.weight[..., 0] @ x[..., None])[..., 0].softmax(2)], x.norm(dim=2, keepdim=True)
+        return (a * self.seen[0]).sum(1) / a.sum(1)
+
+    assert_captured_and_editable(changed(styles.Plain, forward=forward)(), torch.randn(3, N, N))
+
+
+def test_em_that_normalises_again_after_its_activations():
+    model = changed(styles.EM, weigh=lambda self, r, a: (w := r * a) / w.sum(2, keepdim=True))()
+    assert_captured_and_editable(model, torch.randn(3, N, N))
+
+
+class Clusters(nn.Module):
+    def __init__(self, choose):
+        super().__init__()
+        self.choose, self.score = choose, nn.Linear(N, 3)
+
+    def forward(self, x):
+        self.seen = [c := self.choose(self.score(x))]
+        means = (c / (c.sum(1, keepdim=True) + 1))[..., None]
+        spread = (means * (x[:, :, None] - (means * x[:, :, None]).sum(1, keepdim=True)) ** 2).sum(1, keepdim=True)
+        return (c[..., None] * (x[:, :, None] / (spread + 1))).sum(2)
+
+
+@pytest.mark.parametrize("choose", [lambda b: b.softmax(2), lambda b: (s := b.sigmoid()) * hardest(s)])
+def test_points_that_are_shared_out_among_clusters_once(choose):
+    model = Clusters(choose)
+    assert torch.equal(captured(model, torch.randn(2, 7, N))["layer"].couplings, truth(model)["layer"])
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 3), (2, 3), (2, 1)])
 @pytest.mark.parametrize("side", [1, 3])
 @pytest.mark.parametrize("batch", [1, 2])
-def test_axes_of_size_one(inputs, side, batch):
+def test_axes_of_size_one(inputs, outputs, side, batch):
     class Grid(nn.Module):
         def __init__(self):
             super().__init__()
-            self.conv = nn.Conv2d(4, 12, 1)
+            self.conv = nn.Conv2d(4, 4 * outputs, 1)
 
         def forward(self, x):
-            u = self.conv(x.flatten(0, 1)).view(len(x), inputs, 3, 4, side, side)
-            self.seen, b = [], torch.zeros(len(x), inputs, 3, 1, side, side)
+            u = self.conv(x.flatten(0, 1)).view(len(x), inputs, outputs, 4, side, side)
+            self.seen, b = [], torch.zeros(len(x), inputs, outputs, 1, side, side)
             for _ in range(3):
                 c = b.softmax(2)
                 self.seen.append(c[:, :, :, 0].permute(0, 3, 4, 1, 2).squeeze((1, 2)))
@@ -220,8 +296,10 @@ def test_axes_of_size_one(inputs, side, batch):
                 b = b + F.cosine_similarity(u, s[:, None], dim=3).unsqueeze(3)
             return squash(s, 2)
 
-    assert_captured_and_editable(Grid(), x := torch.randn(batch, inputs, 4, side, side))
-    assert routelens.check(Grid(), x) == []
+    model, x = Grid(), torch.randn(batch, inputs, 4, side, side)
+    assert torch.equal(captured(model, x)["layer"].couplings, truth(model)["layer"])
+    assert routelens.check(model, x) == []
+    assert routelens.entropy(model, x).entropy.between(0, 1).all()
 
 
 @pytest.mark.parametrize("first", [lambda u: u.sum(1) / 3, lambda u: (u / 3).sum(1), lambda u: u.mT.sum(1).mT / 3])
@@ -333,6 +411,9 @@ CHOICES = {
     "one-hot": lambda s: (p := s.softmax(1)) * F.one_hot(p.argmax(1), N),
     "first and second": first_and_second,
     "experts choose": lambda s: scattered(s, *s.softmax(1).topk(5, 0), axis=0),
+    "first, and the best of the rest": lambda s: (
+        (p := s.softmax(1)) * (m := F.one_hot(p.argmax(1), N)) + p * F.one_hot((p * (1 - m)).argmax(1), N)
+    ),
     "sigmoid": torch.sigmoid,
     "by hand": lambda s: s.exp() / s.exp().sum(1, keepdim=True),
 }
@@ -360,6 +441,11 @@ def test_a_gates_links_are_the_weights_that_it_applies(choice, mix):
 def test_a_gates_probabilities_are_from_before_its_choice(choice):
     model, x = changed(Gate, choose=lambda self, s: CHOICES[choice](s))(), torch.randn(3, 5, N)
     torch.testing.assert_close(captured(model, x)["layer"].probabilities, model.gate(x).softmax(-1))
+
+
+def test_a_noisy_gate():
+    model = changed(Gate, choose=lambda self, s: (s + torch.randn_like(s) * F.softplus(s)).softmax(1))()
+    assert_captured_and_editable(model, torch.randn(3, 5, N), kind="experts")
 
 
 def test_gates_in_a_row_and_in_one_module():

@@ -10,7 +10,7 @@ from torch import nn
 
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, place
-from routelens.capture.discover.search import ONE_BY_ONE, LayerSearch
+from routelens.capture.discover.search import ONE_BY_ONE, SQUASHED, LayerSearch
 from routelens.errors import InputError
 from routelens.models.wrapping import unwrapped
 
@@ -41,13 +41,15 @@ def nothing_found(model: nn.Module, search: LayerSearch) -> InputError:
 
 
 def problems(search: LayerSearch) -> Iterator[str]:
-    by_line = {search.graph.nodes[index].site: (index, reason) for index, reason in search.problems.items()}
+    by_line: dict[object, tuple[int, str]] = {}
+    for index, reason in search.problems.items():
+        by_line.setdefault(search.graph.nodes[index].site, (index, reason))
     return (unreadable(search.graph, *each) for each in by_line.values())
 
 
 def unreadable(graph: OpGraph, index: int, reason: object) -> str:
     node = graph.nodes[index]
-    links = index if node.flags & ops.SHARES else _likely_links(graph, index)
+    links = _likely_links(graph, index) if reason == SQUASHED else index
     advice = "give it batches of one example" if reason == ONE_BY_ONE else _how_to_mark(graph, links)
     return f"cannot tell the axes of the links at {node.site}: {reason}; {advice}"
 
@@ -93,6 +95,6 @@ def _likely_links(graph: OpGraph, last: int | None = None) -> int | None:
             weighs = product.name in ops.PRODUCTS | ops.CONTRACTIONS and graph.size(weights) < graph.size(votes)
             # An agreement is such a product too, but it sums over the last axis.
             over_poses = node.reduces and len(product.shape) - 1 in ops.reduced_axes(node, len(product.shape))
-            if weighs and not over_poses and graph.nodes[weights].operands and not graph.is_learned(weights):
+            if weighs and not over_poses and graph.nodes[weights].site.file and not graph.is_learned(weights):
                 return weights
     return None

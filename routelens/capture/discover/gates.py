@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -162,8 +163,8 @@ def _experts_axis(graph: OpGraph, paths: Paths, product: int, learned: Span) -> 
     pooled = graph.depends(scores, graph.original(outputs)) and not any(map(graph.is_learned, others))
     if not (sparse and graph.size(product) > graph.size(path[-1])) and (pooled or not are_experts):
         return None
-    compared = [(x, axis) for x in path[1:] if (axis := _compared_along(graph, x))]
-    spans = [graph.traced_back(nodes[x].operands[0], axis, scores) for x, axis in compared]
+    compared = [(x, earlier, axis) for earlier, x in pairwise(path) if (axis := _compared_along(graph, x, earlier))]
+    spans = [graph.traced_back(earlier, axis, scores) for _, earlier, axis in compared]
     within = [x and x.size > 1 and learned.stride <= x.stride < learned.stride * learned.size for x in spans]
     if spans and sparse:  # each expert may also choose its tokens
         return spans[0] if within[0] else learned if spans[0] is None or nodes[compared[0][0]].name == "topk" else None
@@ -175,10 +176,9 @@ def _experts_axis(graph: OpGraph, paths: Paths, product: int, learned: Span) -> 
     return learned if in_a_loop or _adds_up_experts(graph, path, outputs, learned) else None
 
 
-def _compared_along(graph: OpGraph, index: int) -> Span | None:
+def _compared_along(graph: OpGraph, index: int, operand: int) -> Span | None:
     """The axis along which a node normalises or chooses, in its operand."""
-    node = graph.nodes[index]
-    shape = graph.nodes[node.operands[0]].shape
+    node, shape = graph.nodes[index], graph.nodes[operand].shape
     if total := shares.divisor_of(graph.nodes, node):
         return span_over(shape, ops.reduced_axes(total, len(shape)))
     compares = node.name in ops.SOFTMAXES | ops.CHOICES | {"log_softmax", "gather", "take_along_dim"}

@@ -201,13 +201,16 @@ class OpGraph:
         while waiting:
             index, span = waiting.pop()
             node = self.nodes[index]
-            if index in seen or node.reduces or node.name in ops.SOFTMAXES:
+            if index in seen or node.name in ops.SOFTMAXES:
                 continue
             seen.add(index)
-            if node.name not in ops.CONTRACTIONS:
+            if node.reduces or node.name in ops.CONTRACTIONS:  # a map may also be written as (weights * x).sum(-1)
+                if node.reduces and self.nodes[node.operands[0]].name in ops.PRODUCTS:
+                    index, span = next(self.earlier(index, span), (index, span))
+                if any(map(self.is_learned, self.nodes[index].operands)):
+                    sides |= {"weights" if self.is_learned(each) else "data" for each, _ in self.earlier(index, span)}
+            else:
                 waiting += self.earlier(index, span)
-            elif any(map(self.is_learned, node.operands)):
-                sides |= {"weights" if self.is_learned(each) else "data" for each, _ in self.earlier(index, span)}
         return sides
 
     def maker(self, index: int, without: int | None = None) -> frozenset[int]:

@@ -42,8 +42,10 @@ class Layer:
     @property
     def kind(self) -> str:
         """Slots all take the same values from an input, with no weights of their own, and are not squashed."""
-        total = self.steps[-1].total
-        if total is None or total.votes_differ or total.activations or self.squash or self.is_over_edges:
+        total, roles = self.steps[-1].total, self.steps[-1].roles
+        if not (total and roles and roles.pose) or total.votes_differ or total.activations:
+            return "capsules"
+        if self.squash or self.is_over_edges:
             return "capsules"
         return "capsules" if any(map(self.graph.is_learned, self.graph.nodes[total.node].operands)) else "slots"
 

@@ -26,7 +26,7 @@ def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
     """What may be the links, with the first choice first."""
     origin = origin_of(graph.nodes, path)
     found: list[Candidate] = []
-    unnormalised = origin
+    unnormalised = [origin]
     for place in range(path.index(origin), len(path)):
         index = path[place]
         node = graph.nodes[index]
@@ -39,17 +39,19 @@ def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
             if len({_axis_at(graph, each, index) for each in found} - {None}) > 1:
                 break
             kept = (Candidate(index, axis, x.normaliser, True) for x in found if (axis := _axis_at(graph, x, index)))
-            found, unnormalised = list(kept)[:1] or _chosen_along(graph, path[:place], index), index
+            found = list(kept)[:1] or _chosen_along(graph, path[:place], index)
+            unnormalised.append(index)
         elif node.name in ops.SCALINGS and any(
             graph.size(x) == node.size and graph.nodes[x].flags & (ops.DATA | ops.NORMALISED) for x in others
         ):
-            found, unnormalised = [], index  # these links are the last ones, updated
-        elif all(graph.depends(each, origin) for each in others):
-            unnormalised = index
-        elif found:
+            if node.size >= graph.size(origin):  # these links are the last ones, updated
+                found, unnormalised = [], [index]
+        elif all(graph.depends(x, origin) or graph.nodes[x].name in ops.RECIPROCALS for x in others):
+            unnormalised.append(index)
+        elif found or graph.nodes[origin].name == "constant":
             break
     if not found:
-        return (Candidate(unnormalised, None),)
+        return (Candidate(max(unnormalised[::-1], key=graph.size), None),)
     last, masked = found[-1].node, any(each.masked for each in found)
     axes = list(dict.fromkeys(filter(None, (_axis_at(graph, each, last) for each in found[::-1]))))
     if len(found) > 2 and len(axes) > 1:  # Sinkhorn's steps: either axis may be the outputs

@@ -33,13 +33,14 @@ GATHERS = _names("gather take_along_dim index_select masked_select")
 SCATTERS = _names("scatter setitem index_put index_copy")
 PRODUCTS = _names("mul rmul multiply")
 DIVISIONS = _names("div divide truediv true_divide")
-SCALINGS = PRODUCTS | DIVISIONS | _names("rdiv rtruediv normalize")
+RECIPROCALS = _names("rdiv rtruediv reciprocal")
+SCALINGS = PRODUCTS | DIVISIONS | RECIPROCALS | {"normalize"}
 ADDITIONS = _names("add radd")
 CLAMPS = _names("clamp clamp_min clamp_max clip maximum minimum nan_to_num")
 SIGMOIDS = _names("sigmoid special_expit hardsigmoid")
 MASKINGS = _names("where masked_fill threshold")
 ELEMENTWISE = (SCALINGS | ADDITIONS | CLAMPS | SIGMOIDS | MASKINGS) | _names(
-    "sub rsub neg pow square sqrt rsqrt reciprocal abs exp expm1 log log1p log_sigmoid softplus tanh relu dropout"
+    "sub rsub neg pow square sqrt rsqrt abs exp expm1 log log1p log_sigmoid softplus tanh relu dropout"
 )
 SUMS = _names("sum mean nansum")
 NORMS = _names("norm linalg_norm linalg_vector_norm")

@@ -210,7 +210,7 @@ class OpRecorder(TorchFunctionMode):
     def _with_constants(self, args: Any, site: Site) -> Any:
         """EM routers fill their first links with a constant. Give each constant factor a node, in case."""
         flags = [self.nodes[self.slot_of(arg)].flags for arg in args if isinstance(arg, Tensor)]
-        if all(flags) or any(each & NORMALISED for each in flags):
+        if all(flags) or not any(flags) or any(each & NORMALISED for each in flags):
             return args
         return [self._constant(arg, site) if isinstance(arg, Tensor) else arg for arg in args]
 

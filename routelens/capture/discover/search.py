@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise, product
+from itertools import pairwise
 
 from routelens.capture.discover import links, operations as ops, shares
 from routelens.capture.discover.gates import Gate, Paths, find_gate
@@ -19,6 +19,7 @@ from routelens.capture.discover.steps import Step, has_own_weights, routing_step
 
 # The lines where a module multiplies by its links, and the outputs' axis there, counted from the end.
 Entries = dict[tuple[str | None, Site], int]
+SQUASHED = "this sum is squashed in a loop, but its links were not recognised"
 ONE_BY_ONE = "they are made for one example at a time"
 
 
@@ -216,17 +217,18 @@ class LayerSearch:
         for earlier, later in self._repeated([(index, index) for index in self.left_out]):
             if not graph.is_data(earlier):
                 self.problems[later] = "they are made in a loop, but no sum weighted by them was recognised"
-        for index, layer in product(self.left_out, self.layers):
-            node, last = graph.nodes[index], layer.steps[-1]
-            same_line = last.normaliser and (node.site, node.owner) == (graph.nodes[last.normaliser].site, layer.owner)
-            if same_line and graph.depends(last.node, index):
-                self.problems[index] = f"this line makes the links of {layer.name}, but one of its steps was missed"
         totals = [step.total for layer in self.layers for step in layer.steps if step.total]
+        products = {each for total in totals for each in (total.product, total.entry[0])}
+        lines = {(graph.nodes[total.product].site, graph.nodes[total.product].name) for total in totals}
+        for index, node in enumerate(graph.nodes if self.layers and not self._skipped else ()):
+            if (node.site, node.name) in lines and index not in products:
+                weights = graph.original(min(node.operands, key=graph.size))
+                self.problems[weights] = "they weigh votes as those of other steps do, but were not recognised"
         known = {squash_of(graph, self.squashes, total.node) for total in totals}
         unknown = [(each.norm, each.vectors) for each in self.squashes if each not in known and not self._skipped]
         for earlier, later in self._repeated(unknown):
             if graph.maker(earlier) and graph.maker(earlier) == graph.maker(later):  # no new weights in between
-                self.problems[later] = "this sum is squashed in a loop, but its links were not recognised"
+                self.problems[later] = SQUASHED
 
     def _repeated(self, calls: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
         """Of pairs of a call and its subject, the subjects of a line that runs again on what follows from it."""

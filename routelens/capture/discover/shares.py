@@ -32,7 +32,6 @@ NORMALISERS = ops.SOFTMAXES | {"mark", "constant"}
 MULTIPLYING = ops.PRODUCTS | ops.MATMULS | {"einsum", "tensordot", "linalg_vecdot"}
 # An operation that is in neither set makes no shares and passes none on.
 SOURCES = POSITIVE | PICKS | NORMALISERS | ops.DIVISIONS | ops.MASKINGS | {"normalize", "getitem"}
-_DIVIDING = ops.DIVISIONS | {"normalize"}
 _KEEP_SUMS = ops.RESHAPES | ops.COPIES | ops.ADDITIONS | ops.CLAMPS | {"sub", "getitem"}
 _PASSING = ops.MOVES | ops.ELEMENTWISE | ops.GATHERS | ops.SCATTERS | ops.REDUCTIONS | SOURCES | {"pad", "log_softmax"}
 
@@ -77,10 +76,13 @@ def _share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
     if name in MULTIPLYING and name not in ops.PRODUCTS:
         masked = all(nodes[each].is_mask for each in node.operands if each != own)
         return WEIGHED if others else inherited if masked and name == "einsum" else 0
-    if name in ops.PRODUCTS and others and node.size > nodes[own].size and others[0].size > nodes[own].size:
+    if name in ops.PRODUCTS and others and others[0].size != nodes[own].size:
         other = node.operands[node.operands[0] == own]
-        if others[0].flags & SHARES and len({origin_of(nodes, path_to(nodes, each)) for each in (own, other)}) == 1:
+        origins = {origin_of(nodes, path_to(nodes, each)) for each in (own, other) if others[0].flags & SHARES}
+        if others[0].flags & SHARES and (len(origins) == 1 or nodes[own].name in ops.RECIPROCALS):
             return inherited  # they are rescaled by their own sums
+        if others[0].size < nodes[own].size:  # the inputs' activations, which may be all that a last layer routes
+            return inherited | WEIGHED * bool(nodes[own].flags & NORMALISED)
         # Of two sets of normalised shares, the smaller may be a gate's weights or the activations of links.
         return WEIGHED | (inherited if others[0].flags & NORMALISED and others[0].size == node.size else 0)
     divided = name in ops.DIVISIONS and own == node.operands[0]
@@ -102,22 +104,20 @@ def weights_of(nodes: Nodes, product: Node) -> int:
 
 def divisor_of(nodes: Nodes, node: Node) -> Node | None:
     """If a node divides values by their own sum or range, the operation that takes it. A length is no such sum."""
-    if node.name not in _DIVIDING:
-        return None
     if node.name == "normalize":
         return node if (node.kwargs or {}).get("p") == 1 else None
-    if len(node.operands) != 2:
+    if node.name not in ops.DIVISIONS or len(node.operands) != 2:
         return None
-    total = nodes[node.operands[1]]
+    values, total = node.operands[0], nodes[node.operands[1]]
     while total.operands and not total.reduces and (total.name in _KEEP_SUMS or total.name == "max"):
         total = nodes[total.operands[0]]
     if not total.reduces or total.name not in ("sum", "max", "amax"):
         return None
     terms = nodes[total.operands[0]]
-    is_length = squared(terms) is not None and squared(nodes[node.operands[0]]) is None
-    if terms.size != node.size or total.size >= node.size or terms.flags & WEIGHED or is_length:
+    is_length = squared(terms) is not None and squared(nodes[values]) is None
+    if terms.size != node.size or total.size >= node.size or terms.flags & (WEIGHED | SHARES) == WEIGHED or is_length:
         return None
-    return total if _made_from(nodes, total.operands[0]) & _made_from(nodes, node.operands[0]) else None
+    return total if _made_from(nodes, total.operands[0]) & _made_from(nodes, values) else None
 
 
 def _made_from(nodes: Nodes, index: int) -> set[int]:

@@ -70,8 +70,10 @@ def routing_step(graph: OpGraph, node: int, normalised: Span | None) -> Step | N
 def _roles(graph: OpGraph, node: int, total: WeightedSum, normalised: Span | None) -> Roles | None:
     batch = next((factor for factor in total.factors if factor.is_batch and factor.sum_stride), None)
     others = [factor for factor in total.factors if factor is not batch]
-    inputs = [factor for factor in others if factor.link_stride and not factor.sum_stride]
-    inputs = inputs or [factor for factor in others if not factor.sum_stride and not graph.is_data(node)]
+    summed = [factor for factor in others if not factor.sum_stride]
+    inputs = [factor for factor in summed if factor.link_stride]
+    if graph.nodes[node].name == "constant" or not (inputs or graph.is_data(node)):  # these may lack axes
+        inputs = summed
     kept = [factor for factor in others if factor.link_stride and factor.sum_stride]
     pose = [factor for factor in others if not factor.link_stride and factor.sum_stride]
 
