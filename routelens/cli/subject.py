@@ -89,7 +89,8 @@ class Subject:
         for row in rows or ([] if files else [0]):
             if row >= len(dataset):
                 raise InputError(f"--index {row} is beyond the split, whose images are 0..{len(dataset) - 1}")
-            images[f"image {row}"] = Batches(dataset, rows=[row]) if dataset.parents else dataset[row][0]
+            title = f"{'image' if dataset.holds_images else 'scene'} {row}"
+            images[title] = Batches(dataset, rows=[row]) if dataset.parents else dataset[row][0]
         return images
 
 

@@ -63,6 +63,7 @@ class Report:
     """One offline page. A notebook shows it, and `save` writes it."""
 
     surveys: dict[str, ModelReport]  # by the model's name
+    folders: tuple[str, ...] = ()  # where `write` puts each model's files, if not where it would
 
     def __repr__(self) -> str:
         return f"<Report on {', '.join(self.surveys)}>"
@@ -124,9 +125,10 @@ class Report:
     def write(self, folder: Path) -> None:
         """The page, with each model's tables and figures beside it, or in a numbered folder if there are several."""
         several = len(self.surveys) > 1
-        for number, (name, model) in enumerate(self.surveys.items(), 1):
+        places = self.folders or [f"model{number + 1}" if several else "" for number in range(len(self.surveys))]
+        for place, (name, model) in zip(places, self.surveys.items(), strict=True):
             for key, result in model.results.items():
-                result.write(folder / f"model{number}" if several else folder, self.figures[name].get(key))
+                result.write(folder / place, self.figures[name].get(key))
         if several:
             data = [next(iter(model.results.values())).data for model in self.surveys.values()]
             write_csv(self.comparison.assign(data=data), folder / "comparison.csv")

@@ -83,11 +83,14 @@ def test_checkpoints_are_compared(checkpoint, tmp_path, capsys):
 
 
 def test_the_demo_ends_in_the_report(tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(demo.SETTINGS, "epochs", 1)
+    monkeypatch.setitem(demo.MODELS["ckpt"], "epochs", 1)
+    monkeypatch.setitem(demo.MODELS, "scenes", demo.MODELS["scenes"] | {"steps": 2, "validation": 0.001})
     assert run_cli("demo", "--out", tmp_path, "--device", "cpu") == 0
     assert capsys.readouterr().out.splitlines()[-1] == f"Wrote {tmp_path / 'report.html'}"
     for name in ("polarization", "entropy", "agreement", "interventions", "measures"):
         assert all((tmp_path / f"{name}.{kind}").stat().st_size for kind in ("csv", "png", "pdf"))
+    assert pd.read_csv(tmp_path / "comparison.csv").model.tolist() == ["capsnet-small", "scene-caps"]
+    assert all((tmp_path / "scenes" / name).exists() for name in ("recovery.csv", "parse_tree.png"))
     assert pd.read_csv(tmp_path / "entropy.csv").iterations.tolist() == list(range(1, 11))
     accuracy = routelens.load(tmp_path / "ckpt.pt").info["history"][-1]["accuracy"]
     assert f"Accuracy is {accuracy:.1%}" in (tmp_path / "report.html").read_text()
