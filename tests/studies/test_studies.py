@@ -84,7 +84,8 @@ def test_every_study_runs_at_smoke_scale(name, tmp_path):
     runs = pd.read_csv(tmp_path / f"figures/{name}-smoke/runs.csv")
     assert len(runs) == len(read_study(name).cells("smoke")) and runs.accuracy.between(0, 100).all()
     assert "best_accuracy" not in runs or (runs.best_accuracy >= runs.accuracy).all()
-    assert "Not the published setting" in (tmp_path / f"figures/{name}-smoke/table.md").read_text(encoding="utf-8")
+    table = (tmp_path / f"figures/{name}-smoke/table.md").read_text(encoding="utf-8")
+    assert ("Not the published setting" in table) == bool(read_study(name).images)
 
 
 def test_runs_are_shared_and_repeated_only_when_they_change(tmp_path):

@@ -48,11 +48,7 @@ class SceneParse:
         if not self.parents:
             return f"{found}."
         right = likeliest_parents(self.steps[0][-1]) == self.parents[0]
-        owned = self.parents[0] >= 0
-        return (
-            f"{found}. Of the {owned.sum()} parts that have a parent, {right[owned].sum()} choose it, "
-            f"and of the {(~owned).sum()} that have none, {right[~owned].sum()} choose none."
-        )
+        return f"{found}, and {right.sum()} of the {len(right)} parts choose their true parent, or rightly none."
 
 
 def draw_scenes(figure: AnyFigure, scenes: list[SceneParse], titles: list[str]) -> None:
