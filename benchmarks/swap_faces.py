@@ -21,9 +21,9 @@ import numpy as np
 import pandas as pd
 
 from routelens.data.images import find_images, read_image
-from routelens.parts.face_parts import PARTS
 from routelens.parts.landmark_model import find_landmark_model
 from routelens.parts.landmarks import FaceFinder
+from routelens.parts.pairing import PARTS
 from routelens.parts.photo import PhotoSwapper, Recipe
 
 SIZES = [(128, 128), (200, 240), (400, 480)]

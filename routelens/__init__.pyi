@@ -10,6 +10,7 @@ from .analyses.analysis import (
     analysis_names as analysis_names,
     register_analysis as register_analysis,
 )
+from .analyses.arrangement import arrangement as arrangement, plot_arrangement as plot_arrangement
 from .analyses.compositionality import (
     compositionality as compositionality,
     plot_compositionality as plot_compositionality,
@@ -59,7 +60,7 @@ from .models import (
     rerouted as rerouted,
 )
 from .models.checkpoint import load as load, save as save
-from .parts.folder import swap_faces as swap_faces
+from .parts.folder import swap_faces as swap_faces, swap_parts_in_folder as swap_parts_in_folder
 from .parts.swap import swap_parts as swap_parts
 from .report.build import build_report as build_report
 from .routing import (

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import csv
+import io
+import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +18,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that spreadsheets save
+SEPARATORS = ",;\t|"
+TITLE_LINES = 20  # that may stand above the header
 
 
 def as_text(cell: object) -> object:
@@ -32,33 +39,65 @@ def write_csv(table: pd.DataFrame, path: Path) -> Path:
 def read_csv(
     path: Path,
     text: Sequence[str] = (),
-    numbers: Sequence[str] = (),
+    numbers: Sequence[str] | None = (),
     maybe_text: Sequence[str] = (),
     other_text: bool = True,
 ) -> pd.DataFrame:
-    """A table that `write_csv` wrote, with the columns `text` and `numbers`. Names such as 0.4 and NA stay names.
+    """A table with the columns `text` and `numbers`, as we or a spreadsheet saved it. Names such as 0.4 stay names.
 
     Unless `other_text` is set, a column that is not named as text must hold numbers, or true and false.
+    With `numbers=None`, every cell stays text.
     """
     import pandas as pd
 
-    try:
-        cells = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, keep_default_na=False)
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"cannot read {path} ({first_line(error)}); save it as CSV in UTF-8") from None
-    cells = cells.rename(columns=lambda name: name.strip().lower()).fillna("").map(_as_written)
-    if missing := [name for name in (*text, *numbers) if name not in cells]:
-        raise InputError(f"the first line of {path} does not name the columns {', '.join(missing)}")
-    table = cells[(cells != "").any(axis=1)].reset_index(drop=True)
-    for name in table.columns.difference([*text, *maybe_text]):
+    table = _cells(path, [*text, *(numbers or ())])
+    for name in table.columns.difference([*text, *maybe_text]) if numbers is not None else ():
         values = pd.to_numeric(table[name], errors="coerce")
         if (odd := table[name][values.isna() & (table[name] != "")]).empty:
             table[name] = values
-        elif name not in numbers and table[name].str.lower().isin(["true", "false"]).all():
+        elif name not in (numbers or ()) and table[name].str.lower().isin(["true", "false"]).all():
             table[name] = table[name].str.lower() == "true"
-        elif name in numbers or not other_text:
+        elif name in (numbers or ()) or not other_text:
             raise InputError(f"the column {name} of {path} holds {odd.iloc[0]!r}; write numbers like 1234.5")
     return table
+
+
+def as_number(cell: str) -> float:
+    """NaN unless the cell is one number. It may have a decimal comma, but 1,234 could be either and is none."""
+    with suppress(ValueError):
+        return float(cell if re.search(r",\d{3}$", cell) else cell.replace(",", ".").replace("−", "-"))
+    return math.nan
+
+
+def _cells(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+    """The header is the first line near the top that names the `wanted` columns, and it shows the separator."""
+    import pandas as pd
+    from charset_normalizer import from_bytes
+
+    if not (decoded := from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=1).best()):
+        raise InputError(f"cannot read {path} as text; save it as CSV in UTF-8")
+    lines = io.StringIO(str(decoded), newline=None).readlines() or ["\n"]
+    try:
+        headers = [
+            (start, separator, [name.strip().lower() for name in next(csv.reader([line], delimiter=separator))])
+            for start, line in enumerate(lines[:TITLE_LINES])
+            for separator in SEPARATORS
+        ]
+        start, separator, names = max(
+            headers, key=lambda header: (len(set(wanted) & set(header[2])), sum(map(bool, header[2])))
+        )
+        if missing := [name for name in wanted if name not in names]:
+            raise InputError(f"the header of {path} does not name the columns {', '.join(missing)}")
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            raise InputError(f"{path} has two columns named {twice[0]}")
+        reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
+        rows = [[_as_written(cell) for cell in row] for row in reader]
+    except csv.Error as error:
+        raise InputError(f"cannot read {path} ({first_line(error)}); save it as CSV in UTF-8") from None
+    if long := next((row for row in rows if any(row[len(names) :])), None):
+        raise InputError(f"the row of {path} that begins with {long[0]!r} has more cells than the header")
+    rows = [(row + [""] * len(names))[: len(names)] for row in rows if any(row)]
+    return pd.DataFrame(rows, columns=names, dtype=str).drop(columns="", errors="ignore")
 
 
 def _as_written(cell: str) -> str:

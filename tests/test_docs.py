@@ -123,9 +123,10 @@ def run(arguments):
         cli.commands[command].make_context(command, rest)  # these run whole in tests of their own
         return
     shortened = {
-        "train": [*SHORT_RUN, *(["--size", 16, "--validation", 0] if "photos" in rest else [])],
+        "train": [*SHORT_RUN, *(["--size", 16, "--validation", 0] if {"photos", "drawn"} & {*rest} else [])],
         "reproduce": ["--scale", "smoke", "--device", "cpu"],
         "swap-faces": [],
+        "swap-parts": [],
         "score-routers": [],
     }
     assert run_cli(*arguments, *shortened.get(command, [] if "results/trace.npz" in rest else ["--limit", 8])) == 0
@@ -133,7 +134,7 @@ def run(arguments):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, names, request):
-    if any(re.search("swapped|photos", code + command) for _, code, command in examples(page)):
+    if any(re.search("(?<!--)swapped|photos", code + command) for _, code, command in examples(page)):
         add_faces(request.getfixturevalue("face_files"))
     for language, code, command in examples(page):
         if saved := re.match(r"# (\S+\.(?:py|toml))\n", code):  # the first line names its file

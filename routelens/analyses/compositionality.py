@@ -29,14 +29,16 @@ from routelens.drawing import (
     literal,
 )
 from routelens.errors import InputError
-from routelens.parts.face_parts import PARTS, parse_pairs
+from routelens.parts.baselines import BASELINES, blind_scores
 from routelens.parts.held_out import held_out_faces
 from routelens.parts.layout import CONTROLS, FOLDERS, counterpart
 from routelens.parts.manifest import read_swapped
+from routelens.parts.pairing import PARTS, parse_pairs
 from routelens.parts.provenance import face_label
 from routelens.parts.statistics import compare
 
 CONTROL_LABELS = {"intact": "intact", "in_place": "in place", "donor": "donor", "blanked": "blanked"}
+FOR_EMBEDDINGS = "`routelens arrangement` tests a model that has no face class"
 
 
 class SwappedFaces(Analysis):
@@ -55,6 +57,8 @@ class SwappedFaces(Analysis):
         "swapped_mean": "mean on the swapped faces",
         "fall": "their difference, as a share of the first",
         "auroc": "chance that a control outscores a swapped face",
+        "template_auroc": "the same for correlation with the mean face",
+        "patches_auroc": "the same for random 3×3 filters",
     }
     headline = ("fall", "auroc")
     one_count = True
@@ -77,7 +81,7 @@ class SwappedFaces(Analysis):
         return (
             f"Swapping the parts of {intact.faces:,} faces takes the softmax output for the face class from "
             f"{intact.control_mean:.3f} to {intact.swapped_mean:.3f}, a fall of {fall}. Against the same parts pasted "
-            f"back in place, the AUROC is {auroc}, where 0.5 is no response.{unseen}"
+            f"back in place, the AUROC is {auroc}, where 0.5 is no response. {against_baselines(table)}{unseen}"
         )
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
@@ -115,27 +119,44 @@ def score_faces(
     faces = faces.iloc[at_most(np.arange(len(faces)), limit)]
     shape = live.task.image_shape[1:] if live.task else (size, size) if size else None
 
-    tables, entropy_sum = [], np.nan
-    for kind in (*CONTROLS, "swapped"):
-        rows = faces[faces.donor != ""] if kind == "donor" else faces
-        if rows.empty:
-            continue
+    kinds = {kind: faces[faces.donor != ""] if kind == "donor" else faces for kind in (*CONTROLS, "swapped")}
+    kinds = {kind: rows for kind, rows in kinds.items() if not rows.empty}
+    tables, entropy_sum = {}, np.nan
+    for kind, rows in kinds.items():
         images = decode_all([folder / counterpart(output, kind) for output in rows.output], shape, "Reading faces")
         wanted = {"scores": ClassScores, **({"entropy": "entropy"} if kind == "intact" else {})}
         results = analyze(live, torch.from_numpy(images).split(batch_size), wanted, skip=True)
         if "scores" in results.left_out:
-            raise InputError(results.left_out["scores"])
+            raise InputError(f"{results.left_out['scores']}. {FOR_EMBEDDINGS}")
         scores = ClassScores.matrix(results["scores"].table)
         if scores.shape[1] < 2 or not scores.isfinite().all():
             raise InputError("the model must return finite scores of shape [batch, classes], for 2 or more classes")
         classes = live.classes.names or tuple(map(str, range(scores.shape[1])))
+        unnamed = not live.classes.names and kind == "intact"
+        if unnamed and len(classes) > 2 and face_class is None and not found_in:
+            raise InputError(f"give --face-class, the number of one of its {len(classes)} outputs. {FOR_EMBEDDINGS}")
         label = face_label(classes, face_class, found_in)
+        if unnamed:
+            _refuse_embedding(scores, label)
         measures = _measures(scores, label, live.scores_are_lengths)
-        tables.append(rows[["output", "identity", "pairs"]].assign(kind=kind, **measures))
+        tables[kind] = rows[["output", "identity", "pairs"]].assign(kind=kind, **measures)
         if "entropy" in results:
             entropy_sum = results["entropy"].table.entropy_sum.iloc[0]
-    scored = pd.concat(tables, ignore_index=True)
+    blind = blind_scores(folder, faces, kinds)
+    scored = pd.concat([table.assign(**blind[kind]) for kind, table in tables.items()], ignore_index=True)
     return scored.assign(face_class=classes[label], held_out=held_out, entropy=entropy_sum)
+
+
+def _refuse_embedding(scores: Tensor, label: int) -> None:
+    """Any matrix could be class scores, but those of a face class put it first for most intact faces."""
+    first = float((scores.argmax(1) == label).double().mean())
+    of_unit_length = bool(((scores.norm(dim=1) - 1).abs() < 1e-3).all() and (scores < 0).any())
+    if scores.shape[1] > 2 and (first <= 0.5 or of_unit_length):
+        why = "they have length 1" if of_unit_length else f"number {label} is the largest for {first:.0%} of the faces"
+        raise InputError(
+            f"the model's {scores.shape[1]} outputs look like an embedding, and not like scores with a face class: "
+            f"{why}. {FOR_EMBEDDINGS}"
+        )
 
 
 def _measures(scores: Tensor, label: int, are_lengths: bool) -> dict[str, Any]:
@@ -151,7 +172,7 @@ def _measures(scores: Tensor, label: int, are_lengths: bool) -> dict[str, Any]:
 def summarise(scored: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
     """From the table of `score_faces`."""
     by_kind = dict(list(scored.set_index("output").groupby("kind")))
-    rows = []
+    rows, blind = [], {kind: _blind_aurocs(by_kind, kind, seed) for kind in CONTROLS if kind in by_kind}
     for measure, key in {"score": "log_odds", "length": "length"}.items():
         for kind in CONTROLS:
             if kind not in by_kind or by_kind[kind][measure].isna().all():
@@ -161,8 +182,29 @@ def summarise(scored: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
             values, keys = ((control[name].to_numpy(), swapped[name].to_numpy()) for name in (measure, key))
             counts = {"faces": len(control), "people": control.identity.nunique()}
             statistics = compare(*values, control.identity.to_numpy(), seed, ranked_by=keys)
-            rows.append({"measure": measure, "control": kind, **counts, **statistics})
+            rows.append({"measure": measure, "control": kind, **counts, **statistics, **blind[kind]})
     return pd.DataFrame(rows).assign(**scored.iloc[0][["entropy", "face_class", "held_out"]])
+
+
+def _blind_aurocs(by_kind: dict[str, pd.DataFrame], kind: str, seed: int) -> dict[str, float]:
+    control, people, aurocs = by_kind[kind], by_kind[kind].identity.to_numpy(), dict[str, float]()
+    ones = np.ones(len(control))  # only the ranks count: a baseline's scores have no fall
+    for name in control.columns.intersection(list(BASELINES)):
+        scores = control[name].to_numpy(), by_kind["swapped"][name][control.index].to_numpy()
+        found = {} if np.isnan(scores).any() else compare(ones, ones, people, seed, ranked_by=scores)
+        aurocs |= {f"{name}_auroc{end}": found.get(f"auroc{end}", np.nan) for end in ("", "_low", "_high")}
+    return aurocs
+
+
+def against_baselines(table: pd.DataFrame) -> str:
+    """What one model's AUROC against the parts pasted back in place is worth, beside scorers that know no parts."""
+    row = table[(table.measure == "score") & (table.control == "in_place")].iloc[0]
+    if pd.isna(row.get("template_auroc")):
+        return "The baselines need the faces of two people or more."
+    blind = f"Knowing no parts, a template reaches {row.template_auroc:.2f} and local patches {row.patches_auroc:.2f}."
+    if row.auroc_low > max(0.5, row.template_auroc_high, row.patches_auroc_high):
+        return f"{blind} The model is clearly above both; `routelens arrangement` rules out other cues too."
+    return f"{blind} The model is not clearly above both, so this is no evidence that it sees how parts are arranged."
 
 
 def summarise_by_pair(scored: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
@@ -172,7 +214,7 @@ def summarise_by_pair(scored: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
     for pair in combinations(PARTS, 2):
         chosen = [frozenset(pair) in pairs for pairs in pairs_of_face]
         if any(chosen):
-            tables[":".join(pair)] = summarise(scored[chosen], seed)
+            tables[":".join(pair)] = summarise(scored[chosen].drop(columns=list(BASELINES)), seed)
     return pd.concat(tables, names=["pair"]).reset_index("pair").reset_index(drop=True)
 
 
@@ -202,6 +244,11 @@ def plot_compositionality(table: pd.DataFrame, caption: str = "", *, figure: Any
                 axes, x = (routed, row.entropy) if has_entropy else (unrouted, cnn_places[row_index])
                 _point(axes, x, row, "fall", 100, look)
 
+    for name, dashes in zip(BASELINES, ("--", ":"), strict=True):
+        if f"{name}_auroc" in table:  # tables of version 0.1 have no baselines
+            levels = table[f"{name}_auroc"].groupby(control_place).mean()
+            ends = levels.index - 0.45, levels.index + 0.45
+            controls.hlines(levels, *ends, color="0.25", linestyle=dashes, linewidth=1, label=f"{name} (no parts)")
     for axes, level in ((routed, 0), (unrouted, 0), (controls, 0.5)):
         axes.axhline(level, color="0.7", linewidth=0.6, zorder=0)
     top = max(1.0, intact.entropy.fillna(0).max())

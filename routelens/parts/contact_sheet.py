@@ -14,6 +14,7 @@ class SheetRow(NamedTuple):
     before: np.ndarray
     face: list[int]  # x, y, width, height
     landmarks: list[list[int]]
+    boxes: dict[str, list[int]]
     after: dict[str, np.ndarray]
 
 
@@ -36,11 +37,15 @@ def _tiles(row: SheetRow) -> dict[str, Image.Image]:
     x, y, width, height = row.face
     side = round(max(width, height) * (1 + 2 * MARGIN))
     left, top = x + (width - side) // 2, y + (height - side) // 2
+    marked = "landmarks" if row.landmarks else "boxes"
     tiles = {
         title: Image.fromarray(image).crop((left, top, left + side, top + side)).resize((TILE, TILE))
-        for title, image in {"before": row.before, "landmarks": row.before, **row.after}.items()
+        for title, image in {"before": row.before, marked: row.before, **row.after}.items()
     }
-    draw = ImageDraw.Draw(tiles["landmarks"])
-    for point in (np.array(row.landmarks) + 0.5 - (left, top)) * TILE / side:
+    draw = ImageDraw.Draw(tiles[marked])
+    for point in (np.reshape(row.landmarks, (-1, 2)) + 0.5 - (left, top)) * TILE / side:
         draw.circle(point.round().tolist(), radius=1, fill="lime")
+    for x, y, width, height in [] if row.landmarks else row.boxes.values():
+        corners = (np.array([x, y, x + width, y + height]) - (left, top, left, top)) * TILE / side
+        draw.rectangle(corners.round().tolist(), outline="lime")
     return tiles

@@ -5,35 +5,46 @@ from pathlib import Path
 
 from routelens.data.folders import SPLIT_FOLDERS
 from routelens.data.identity import identity_of, stable_fraction
-from routelens.data.images import find_images
-from routelens.parts.photo import Donor, PhotoSwapper
+from routelens.parts.layout import file_digest
+from routelens.parts.photo import Donor, Photo, PhotoSwapper
 from routelens.parts.workers import MethodMap
 
 POOL_SIZE = 64
 
 
-def donor_pool(folder: Path, run: MethodMap) -> list[Donor]:
-    """The parts of up to POOL_SIZE people, first those whom training on this folder would hold out."""
+def donor_pool(folder: Path, photos: list[Photo], run: MethodMap) -> list[Donor]:
+    """The parts of about POOL_SIZE people, first those whom training on this folder would hold out."""
 
-    def precedence(name: str) -> tuple[bool, float]:
-        in_train_folder = any(SPLIT_FOLDERS.get(part.lower()) == "train" for part in name.split("/"))
-        return in_train_folder, stable_fraction(identity_of(name))
+    def precedence(photo: Photo) -> tuple[bool, float]:
+        in_train_folder = any(SPLIT_FOLDERS.get(part.lower()) == "train" for part in photo.name.split("/"))
+        return in_train_folder, stable_fraction(identity_of(photo.name))
 
-    candidates = list({identity_of(name): name for name in sorted(find_images(folder), key=precedence)}.values())
-    for start in range(0, len(candidates), POOL_SIZE):
-        found = run(PhotoSwapper.as_donor, repeat(folder), candidates[start : start + POOL_SIZE])
-        if pool := [donor for donor in found if donor]:
-            return pool
-    return []
+    ordered = sorted(photos, key=precedence)
+    one_of_each = {photo.person or photo.name: photo for photo in ordered}
+    others = [photo for photo in ordered if one_of_each[photo.person or photo.name] is not photo]
+    pool: dict[str, Donor] = {}
+    for candidates in (list(one_of_each.values()), others):
+        for start in range(0, len(candidates), POOL_SIZE):
+            if len({donor.digest for donor in pool.values()}) < 2:  # one person cannot give to themselves
+                found = run(PhotoSwapper.as_donor, repeat(folder), candidates[start : start + POOL_SIZE])
+                pool = {donor.person or donor.name: donor for donor in found if donor} | pool
+    return list(pool.values())
 
 
-def choose_donors(pool: list[Donor], names: list[str], seed: int) -> list[Donor | None]:
-    """For each photo another person of the pool, if there is one."""
-    identities = [identity_of(donor.name) for donor in pool]
-
-    def choose(name: str) -> Donor | None:
-        own = identity_of(name)
-        others = [donor for donor, identity in zip(pool, identities, strict=True) if identity != own]
-        return others[int(stable_fraction(seed, name, "donor") * len(others))] if others else None
-
-    return [choose(name) for name in names]
+def choose_donor(pool: list[Donor], folder: Path, photo: Photo, parts: set[str], seed: int) -> Donor | None:
+    """Another person of the pool, if there is one: one of those who have most of `parts`, then of its others."""
+    path = folder / photo.name
+    digest = ""
+    if path.is_file() and path.stat().st_size in {donor.size for donor in pool}:  # most files need not be read
+        digest = file_digest(path)
+    people = {photo.person, *(donor.person for donor in pool if donor.digest == digest)} - {""}
+    folders = {folder.resolve().name, *photo.name.split("/")[:-1]}
+    others = [
+        donor
+        for donor in pool
+        if donor.digest != digest and donor.person not in people | folders and people.isdisjoint(donor.folders)
+    ]
+    for wanted in (parts, set(photo.boxes.parts)) if photo.boxes else ():
+        most = max((len(wanted & donor.parts.keys()) for donor in others), default=0)
+        others = [donor for donor in others if len(wanted & donor.parts.keys()) == most]
+    return others[int(stable_fraction(seed, photo.name, "donor") * len(others))] if others else None

@@ -1,5 +1,6 @@
 """A folder of photos in; a swapped set out."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -8,18 +9,20 @@ from pathlib import Path
 import cv2
 import pandas as pd
 
-from routelens.csv_files import write_csv
 from routelens.data.images import find_images, read_image
 from routelens.errors import InputError
 from routelens.files import replacing, sole_writer
+from routelens.parts.boxes import GivenBoxes, read_boxes
 from routelens.parts.contact_sheet import SheetRow, contact_sheet
-from routelens.parts.donors import choose_donors, donor_pool
+from routelens.parts.curation import Curation
+from routelens.parts.donors import choose_donor, donor_pool
 from routelens.parts.journal import appending, read_journal
 from routelens.parts.landmark_model import find_landmark_model
 from routelens.parts.layout import CONTACT_SHEET, FOLDERS, MANIFEST, output_path
 from routelens.parts.manifest import manifest_table
-from routelens.parts.photo import Donor, PhotoResult, PhotoSwapper, Recipe
-from routelens.parts.workers import swappers
+from routelens.parts.people import people_in
+from routelens.parts.photo import Donor, Photo, PhotoResult, PhotoSwapper, Recipe
+from routelens.parts.workers import MethodMap, swappers
 from routelens.progress import track
 
 SHEET_ROWS = 8
@@ -31,6 +34,7 @@ MAX_DEFAULT_WORKERS = 16
 class SwappedSet:
     manifest: pd.DataFrame
     reused: int  # photos that an earlier run had finished
+    deleted: int  # rows that someone had deleted from the manifest, and that stay out
 
 
 def swap_faces(
@@ -46,7 +50,28 @@ def swap_faces(
 
     `workers=None` chooses a number. More than one starts processes, so a script needs a `__main__` guard.
     """
-    source, out, recipe = Path(source), Path(out), recipe or Recipe()
+    return swap_folder(Path(source), Path(out), recipe or Recipe(), donors=donors, landmarks=landmarks, workers=workers)
+
+
+def swap_parts_in_folder(
+    source: str | Path, boxes: str | Path, out: str | Path, recipe: Recipe | None = None, *, workers: int | None = 1
+) -> SwappedSet:
+    """What `swap_faces` makes, for any object. `boxes` is a CSV file of its parts, or COCO keypoints as .json."""
+    given = read_boxes(Path(boxes), Path(source), find_images(Path(source)))
+    return swap_folder(Path(source), Path(out), recipe or Recipe(), boxes=given, workers=workers)
+
+
+def swap_folder(
+    source: Path,
+    out: Path,
+    recipe: Recipe,
+    *,
+    boxes: dict[str, GivenBoxes] | None = None,
+    donors: Path | None = None,
+    landmarks: Path | None = None,
+    workers: int | None = 1,
+) -> SwappedSet:
+    """Without `boxes`, the parts are those of each photo's largest face."""
     names = find_images(source)
     if not names:
         raise InputError(f"{source} holds no images")
@@ -54,16 +79,18 @@ def swap_faces(
     if donors:
         _refuse_overlap(donors, find_images(donors), out)
     _refuse_links_out(out, names, recipe)
-    build = partial(PhotoSwapper, source, out, recipe, find_landmark_model(landmarks))
+    build = partial(PhotoSwapper, source, out, recipe, None if boxes else find_landmark_model(landmarks))
     workers = workers or min(cv2.getNumberOfCPUs(), MAX_DEFAULT_WORKERS, 1 + len(names) // PHOTOS_PER_WORKER)
+    settings = {"input folder": str(source.resolve()), "source of parts": bool(boxes), **asdict(recipe)}
+    people = dict.fromkeys(names, "") if boxes else people_in(names)  # a folder of objects is seldom one object
 
     with sole_writer(out / MANIFEST), swappers(build, workers) as run:
-        earlier = read_journal(out, {"input folder": str(source.resolve()), **asdict(recipe)})
-        pool = donor_pool(donors or source, run) if recipe.controls else []
-        if donors and recipe.controls and not pool:
-            raise InputError(f"no face was found among the donors in {donors}")
-        donor_of = dict(zip(names, choose_donors(pool, names, recipe.seed), strict=True))
-        stamps = {name: _stamp(source / name, donor_of[name]) for name in names}
+        earlier = read_journal(out, settings)
+        curation = Curation(out, [outcome for _, outcome in earlier.values()])
+        known = people | curation.people()
+        photos = [Photo(name, known[name], boxes.get(name, GivenBoxes()) if boxes else None) for name in names]
+        donor_of = _donors(source, photos, donors, recipe, run) if recipe.controls else dict.fromkeys(names)
+        stamps = {photo.name: _stamp(source, photo, donor_of[photo.name]) for photo in photos}
         done = {
             name: outcome
             for name, (stamp, outcome) in earlier.items()
@@ -71,18 +98,32 @@ def swap_faces(
         }
         _remove_outputs(out, (outcome for name, (_, outcome) in earlier.items() if name not in done))
 
-        pending = [name for name in names if name not in done]
+        pending = [photo for photo in photos if photo.name not in done]
         with appending(out) as note:
-            swapping = run(PhotoSwapper.swap, pending, [donor_of[name] for name in pending])
-            for outcome in track(swapping, "Swapping face parts", len(pending)):
+            swapping = run(PhotoSwapper.swap, pending, [donor_of[photo.name] for photo in pending])
+            for outcome in track(swapping, "Swapping parts", len(pending)):
                 note(stamps[outcome.source], outcome)
                 done[outcome.source] = outcome
 
         outcomes = [done[name] for name in names]
-        manifest = manifest_table(outcomes)
-        write_csv(manifest, out / MANIFEST)
-        _write_contact_sheet(source, out, [outcome for outcome in outcomes if outcome.files])
-    return SwappedSet(manifest, reused=len(names) - len(pending))
+        outcomes += [PhotoResult(name, "no such image") for name in sorted((boxes or {}).keys() - set(names))]
+        manifest = curation.write(manifest_table(outcomes, people))
+        kept = [outcomes[row] for row in manifest.index[manifest.status == "swapped"]]
+        _write_contact_sheet(source, out, [outcome for outcome in kept if outcome.files])
+    return SwappedSet(manifest.reset_index(drop=True), len(names) - len(pending), len(outcomes) - len(manifest))
+
+
+def _donors(
+    source: Path, photos: list[Photo], donors: Path | None, recipe: Recipe, run: MethodMap
+) -> dict[str, Donor | None]:
+    candidates = [Photo(*each) for each in people_in(find_images(donors)).items()] if donors else photos
+    pool = donor_pool(donors or source, candidates, run)
+    if donors and not pool:
+        raise InputError(f"no face was found among the donors in {donors}")
+    return {
+        photo.name: choose_donor(pool, source, photo, set().union(*recipe.pairs_for(photo)), recipe.seed)
+        for photo in photos
+    }
 
 
 def _refuse_overlap(source: Path, names: list[str], out: Path) -> None:
@@ -112,12 +153,13 @@ def _refuse_links_out(out: Path, names: list[str], recipe: Recipe) -> None:
             raise InputError(f"{folder} leads out of {out} through a link; give a new or empty --out")
 
 
-def _stamp(photo: Path, donor: Donor | None) -> str:
+def _stamp(folder: Path, photo: Photo, donor: Donor | None) -> str:
     """Changes whenever the photo must be done again."""
-    if not photo.exists():  # a broken link
-        return ""
-    status = photo.stat()
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_mode} {donor and (donor.name, donor.digest)}"
+    if not (folder / photo.name).exists():  # a broken link
+        return str(photo.boxes)
+    status = (folder / photo.name).stat()
+    given = donor and (donor.name, donor.digest, [zlib.crc32(part.data) for part in donor.parts.values()])
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_mode} {given} {photo.boxes}"
 
 
 def _is_whole(out: Path, outcome: PhotoResult) -> bool:
@@ -142,6 +184,7 @@ def _write_contact_sheet(source: Path, out: Path, swapped: list[PhotoResult]) ->
             before=read_image(source / outcome.source),
             face=outcome.face,
             landmarks=outcome.landmarks,
+            boxes=outcome.boxes,
             after={kind: read_image(out / file) for kind, file in outcome.files.items() if kind != "intact"},
         )
         for outcome in swapped[:: max(1, len(swapped) // SHEET_ROWS)][:SHEET_ROWS]

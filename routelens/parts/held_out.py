@@ -8,7 +8,7 @@ import pandas as pd
 from routelens.data.folders import list_folder
 from routelens.data.sources import find_data
 from routelens.errors import InputError
-from routelens.parts.provenance import find_in_data
+from routelens.parts.provenance import among, find_in_data
 
 
 def held_out_faces(
@@ -18,25 +18,32 @@ def held_out_faces(
 
     `info` and `classes` are what the model's checkpoint says, if it has one. `data` is the folder that it trained on.
     """
-    folder = _training_folder(info, classes, data, all_faces)
-    if folder is None:
+    recorded = info.get("training_files")
+    folder = _training_folder(info, classes, data, all_faces or recorded is not None)
+    if folder is None and recorded is None:
         return faces, set(), "unknown"
-    matches = find_in_data(faces, folder)
-    trained_on = faces.index.isin(matches.index[matches.split == "train"])
+    matches = find_in_data(faces, folder) if folder else pd.DataFrame(columns=["split", "class_name"])
+    if recorded is None:
+        trained_on = faces.index.to_series().isin(matches.index[matches.split == "train"])
+    else:
+        trained_on = among(faces, recorded)
+    # One held-out photo of a person is not new to a model that trained on another.
+    trained_on = faces.identity.isin(faces.identity[trained_on])
     if all_faces and trained_on.any():
         return faces, set(matches.class_name), "no"
     if trained_on.all():
         raise InputError(f"the model trained on all {len(faces):,} faces; swap its test faces, or give --all-faces")
-    return faces[~trained_on], set(matches.class_name), "yes" if _trained_on(info, folder) else "unknown"
+    certain = recorded is not None or (folder is not None and _trained_on(info, folder))
+    return faces[~trained_on], set(matches.class_name), "yes" if certain else "unknown"
 
 
 def _training_folder(
-    info: dict[str, Any], classes: tuple[str, ...] | None, data: str | Path | None, all_faces: bool
+    info: dict[str, Any], classes: tuple[str, ...] | None, data: str | Path | None, optional: bool
 ) -> Path | None:
     if not data and (recorded := info.get("data_path")):
         if Path(recorded).exists():
             data = recorded
-        elif not all_faces:
+        elif not optional:
             raise InputError(
                 f"the model was trained on {recorded}, which is not there now; give --data so that its "
                 "training faces can be left out, or --all-faces"
@@ -55,9 +62,7 @@ def _training_folder(
 
 
 def _trained_on(info: dict[str, Any], folder: Path) -> bool:
-    """Only a checkpoint of `train` can tell: the folder is the one that it names, or holds the same images."""
+    """Whether the folder's training images are still those of a checkpoint that has no fingerprints of them."""
     if "data_path" not in info:
         return False
-    if folder.resolve() == Path(info["data_path"]).resolve():
-        return True
     return find_data(folder).read("train", info["settings"]["size"]).digest == info["data_digest"]

@@ -19,7 +19,7 @@ def read_journal(out: Path, settings: dict[str, Any]) -> dict[str, Entry]:
     """What earlier runs did, by photo. Refuses a folder that holds anything but a run with these settings."""
     if not (out / JOURNAL).exists():
         if any(not path.name.startswith(".") for path in out.iterdir()):
-            raise InputError(f"{out} holds files that swap-faces did not write; give a new or empty --out")
+            raise InputError(f"{out} holds files that are no swapped set; give a new or empty --out")
         with replacing(out / JOURNAL, durable=True) as file:
             file.write(json.dumps(settings).encode())
         return {}
@@ -29,7 +29,7 @@ def read_journal(out: Path, settings: dict[str, Any]) -> dict[str, Entry]:
         earlier = json.loads(header)
     except ValueError:
         raise InputError(f"{out / JOURNAL} is damaged; give a new or empty --out") from None
-    if changed := [key for key, value in json.loads(json.dumps(settings)).items() if earlier.get(key) != value]:
+    if changed := [key for key, value in json.loads(json.dumps(settings)).items() if earlier.get(key, False) != value]:
         raise InputError(f"{out} holds a run with another {' and '.join(changed)}; give a new or empty --out")
     entries = {}
     for line in lines:

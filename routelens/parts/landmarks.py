@@ -9,7 +9,7 @@ import dlib
 import numpy as np
 
 from routelens.errors import InputError
-from routelens.parts.face_parts import PARTS
+from routelens.parts.pairing import PARTS
 from routelens.parts.swap import Box
 
 # The detector sees faces from about 70 px wide. Its cost grows with the area, so it starts on a small copy.

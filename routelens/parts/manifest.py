@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,10 +18,13 @@ if TYPE_CHECKING:  # scoring must work without dlib
     from routelens.parts.photo import PhotoResult
 
 FACE_COLUMNS = ["face_x", "face_y", "face_width", "face_height"]
+COLUMNS = ["source", "output", "status", "reason", "pairs", *FACE_COLUMNS, "person", "donor", "sha256"]
+COLUMNS += ["boxes", "skipped_boxes"]
 SCORING_COLUMNS = ["output", "status", "pairs", "person", "donor", "sha256"]
 
 
-def manifest_table(outcomes: list[PhotoResult]) -> pd.DataFrame:
+def manifest_table(outcomes: list[PhotoResult], people: Mapping[str, str] | None = None) -> pd.DataFrame:
+    """Without `people`, a photo shows the person in its name."""
     rows = [
         {
             "source": outcome.source,
@@ -28,21 +33,23 @@ def manifest_table(outcomes: list[PhotoResult]) -> pd.DataFrame:
             "reason": outcome.reason,
             "pairs": outcome.pairs,
             **{column: outcome.face[n] if outcome.face else None for n, column in enumerate(FACE_COLUMNS)},
-            "person": person_in(outcome.source) or "",
+            "person": people.get(outcome.source, "") if people else person_in(outcome.source) or "",
             "donor": outcome.donor,
             "sha256": outcome.digest,
+            "boxes": json.dumps(outcome.boxes, ensure_ascii=False) if outcome.boxes else "",
+            "skipped_boxes": "; ".join(outcome.skipped_boxes),
         }
         for outcome in outcomes
     ]
-    return pd.DataFrame(rows, dtype=object).astype(dict.fromkeys(FACE_COLUMNS, "Int64"))
+    return pd.DataFrame(rows, columns=COLUMNS, dtype=object).astype(dict.fromkeys(FACE_COLUMNS, "Int64"))
 
 
 def read_swapped(folder: Path) -> pd.DataFrame:
     """The manifest's rows for swapped faces. People may delete rows to leave faces out."""
     path = folder / MANIFEST
     if not path.is_file():
-        raise InputError(f"{folder} has no {MANIFEST}; give the --out folder of a finished `routelens swap-faces`")
-    table = read_csv(path, SCORING_COLUMNS, maybe_text=["source"])
+        raise InputError(f"{folder} has no {MANIFEST}; give the --out folder of a finished swap-faces or swap-parts")
+    table = read_csv(path, SCORING_COLUMNS, maybe_text=["source", "boxes"])
     status = table.status.str.lower()
     if odd := set(status[table.output != ""]) - {"swapped", "skipped"}:
         raise InputError(f"{path} has the status {odd.pop()!r}; it must be swapped or skipped")
@@ -50,5 +57,5 @@ def read_swapped(folder: Path) -> pd.DataFrame:
         raise InputError(f"{path} lists no swapped face")
     faces = table[status == "swapped"].drop_duplicates("output")
     if not (faces.sha256.str.fullmatch("[0-9a-f]{64}") & (faces.pairs != "")).all():
-        raise InputError(f"{path} has a swapped row without its pairs or sha256; run swap-faces again to restore it")
+        raise InputError(f"{path} has a swapped row without its pairs or sha256; delete it and run the swap again")
     return faces.assign(identity=faces.person.where(faces.person != "", faces.sha256))

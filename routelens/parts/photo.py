@@ -1,6 +1,7 @@
 """One photo in; its swapped image and its controls out."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cv2
@@ -9,9 +10,10 @@ import numpy as np
 from routelens.data.images import UnreadableImage, read_image
 from routelens.errors import InputError
 from routelens.files import replacing
-from routelens.parts.face_parts import PARTS, Pairing, format_pairs
-from routelens.parts.landmarks import Face, FaceFinder
+from routelens.parts.boxes import GivenBoxes
+from routelens.parts.landmarks import FaceFinder
 from routelens.parts.layout import file_digest, output_path
+from routelens.parts.pairing import PARTS, Pair, Pairing, format_pairs
 from routelens.parts.swap import Box, blank_parts, paste_donor, paste_in_place, swap_parts
 
 JPEG_QUALITY = 95
@@ -26,11 +28,29 @@ class Recipe:
     blend: bool = False
     controls: bool = True
     image_format: str = "jpg"
+    unlike: bool = False  # no part changes places with one of its own kind
+
+    def __post_init__(self) -> None:
+        if self.unlike and self.pairing.pairs:
+            raise InputError("--pairs fixes the pairs, so it cannot be combined with --unlike-pairs")
+
+    def pairs_for(self, photo: "Photo") -> list[Pair]:
+        return self.pairing.draw(self.seed, photo.name, photo.boxes.parts if photo.boxes else PARTS, self.unlike)
+
+
+@dataclass(frozen=True)
+class Photo:
+    name: str  # its path under the input folder
+    person: str = ""
+    boxes: GivenBoxes | None = None  # without them, its largest face is looked for
 
 
 @dataclass(frozen=True)
 class Donor:
     name: str
+    person: str
+    folders: frozenset[str]  # the names of those that it lies in, one of which may be its person's
+    size: int  # of its file
     digest: str
     parts: dict[str, np.ndarray]
 
@@ -48,25 +68,43 @@ class PhotoResult:
     landmarks: list[list[int]] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # kind of image -> path relative to the output folder
     sizes: dict[str, int] = field(default_factory=dict)  # kind of image -> bytes written
+    boxes: dict[str, list[int]] = field(default_factory=dict)  # part -> x, y, width, height
+    skipped_boxes: list[str] = field(default_factory=list)
 
 
 class Unusable(Exception):
     """Why a photo is skipped."""
 
 
-class PhotoSwapper:
-    def __init__(self, source: Path, out: Path, recipe: Recipe, landmark_model: Path) -> None:
-        self.source, self.out, self.recipe = source, out, recipe
-        self.finder = FaceFinder(landmark_model)
+@dataclass(frozen=True)
+class Located:
+    image: np.ndarray
+    whole: Box
+    parts: dict[str, Box]  # those that lie in the image, clipped at its edges
+    landmarks: list[list[int]]
 
-    def swap(self, name: str, donor: Donor | None) -> PhotoResult:
-        recipe = self.recipe
-        pairs = recipe.pairing.draw(recipe.seed, name)
-        parts = [part for pair in pairs for part in pair]
+
+class PhotoSwapper:
+    def __init__(self, source: Path, out: Path, recipe: Recipe, landmark_model: Path | None) -> None:
+        self.source, self.out, self.recipe = source, out, recipe
+        self.finder = FaceFinder(landmark_model) if landmark_model else None
+
+    def swap(self, photo: Photo, donor: Donor | None) -> PhotoResult:
+        name, recipe, given = photo.name, self.recipe, photo.boxes
+        skipped = list(given.skipped) if given else []
         try:
-            image, face, boxes = self._locate(self.source / name, parts)
+            found = self._locate(self.source, photo)
+            image, boxes = found.image, found.parts
+            if given:
+                skipped += [f"{part}: it lies outside the image" for part in given.parts if part not in boxes]
+            pairs = recipe.pairs_for(replace(photo, boxes=given and GivenBoxes(boxes)))
+            parts = [part for pair in pairs for part in pair]
+            if not pairs:
+                raise Unusable("no two parts to interchange")
+            if not boxes.keys() >= set(parts):
+                raise Unusable("a part of the face lies outside the image")
         except Unusable as why:
-            return PhotoResult(name, reason=str(why))
+            return PhotoResult(name, reason=str(why), skipped_boxes=skipped)
 
         box_pairs = [(boxes[first], boxes[second]) for first, second in pairs]
         images = {"swapped": swap_parts(image, box_pairs, blend=recipe.blend)}
@@ -74,41 +112,50 @@ class PhotoSwapper:
             images["intact"] = image
             images["in_place"] = paste_in_place(image, box_pairs, blend=recipe.blend)
             images["blanked"] = blank_parts(image, box_pairs, blend=recipe.blend)
-        if donor:
-            images["donor"] = paste_donor(image, box_pairs, [donor.parts[p] for p in parts], blend=recipe.blend)
+        if donor and donor.parts.keys() >= set(parts):
+            donated = [donor.parts[part] for part in parts]
+            images["donor"] = paste_donor(image, box_pairs, donated, blend=recipe.blend, match_colour=True)
         files = {kind: output_path(name, kind, recipe.image_format) for kind in images}
         for kind, pixels in images.items():
             self._write(pixels, self.out / files[kind])
         return PhotoResult(
             name,
             pairs=format_pairs(pairs),
-            donor=donor.name if donor else "",
+            donor=donor.name if donor and "donor" in images else "",
             digest=file_digest(self.source / name),
-            face=list(face.box.clipped(image)),
-            landmarks=face.landmarks.tolist(),
+            face=list(found.whole.clipped(image)),
+            landmarks=found.landmarks,
             files=files,
             sizes={kind: (self.out / file).stat().st_size for kind, file in files.items()},
+            boxes={part: list(box) for part, box in boxes.items()},
+            skipped_boxes=skipped,
         )
 
-    def as_donor(self, folder: Path, name: str) -> Donor | None:
+    def as_donor(self, folder: Path, photo: Photo) -> Donor | None:
         try:
-            image, _, boxes = self._locate(folder / name, list(PARTS))
+            found = self._locate(folder, photo)
         except Unusable:
             return None
-        return Donor(name, file_digest(folder / name), {part: box.of(image).copy() for part, box in boxes.items()})
+        if len(found.parts) < (2 if photo.boxes else len(PARTS)):
+            return None
+        path, folders = folder / photo.name, frozenset([folder.resolve().name, *photo.name.split("/")[:-1]])
+        parts = {part: box.of(found.image).copy() for part, box in found.parts.items()}
+        return Donor(photo.name, photo.person, folders, path.stat().st_size, file_digest(path), parts)
 
-    def _locate(self, path: Path, parts: list[str]) -> tuple[np.ndarray, Face, dict[str, Box]]:
+    def _locate(self, folder: Path, photo: Photo) -> Located:
+        if photo.boxes and not photo.boxes.parts:
+            raise Unusable("no boxes")
         try:
-            image = read_image(path)
+            image = read_image(folder / photo.name)
         except UnreadableImage as error:
             raise Unusable(f"unreadable: {error.reason}") from None
-        face = self.finder.find(image)
-        if face is None:
+        if photo.boxes:
+            parts = _inside(image, photo.boxes.parts)
+            return Located(image, Box.around(parts.values()), parts, [])
+        if not (face := self.finder and self.finder.find(image)):
             raise Unusable("no face found")
-        try:
-            return image, face, {part: face.part(part).clipped(image) for part in parts}
-        except InputError:
-            raise Unusable("a part of the face lies outside the image") from None
+        parts = _inside(image, {part: face.part(part) for part in PARTS})
+        return Located(image, face.box, parts, face.landmarks.tolist())
 
     def _write(self, pixels: np.ndarray, path: Path) -> None:
         """Encoded from pixels alone, so that no EXIF data of the original can follow."""
@@ -116,3 +163,11 @@ class PhotoSwapper:
         _, encoded = cv2.imencode(f".{self.recipe.image_format}", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
         with replacing(path) as file:
             file.write(encoded.data)
+
+
+def _inside(image: np.ndarray, boxes: dict[str, Box]) -> dict[str, Box]:
+    inside = {}
+    for part, box in boxes.items():
+        with suppress(InputError):
+            inside[part] = box.clipped(image)
+    return inside

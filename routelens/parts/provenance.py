@@ -1,6 +1,7 @@
 """Finding the photos of a swapped set in a model's data: their class, and whether it trained on them."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +13,24 @@ from routelens.parts.layout import file_digest
 from routelens.progress import track
 
 FACE_CLASS_NAMES = {"face", "faces", "morph"}
+FINGERPRINT = 12  # hexadecimal digits: among 100,000 training files, a chance match is one in a billion
+
+
+def fingerprints(data: Path, rows: Iterable[int]) -> set[str]:
+    """What a checkpoint keeps of those `rows` of a folder's training files: a short hash of each, and of its person."""
+    names = dict(enumerate(list_folder(data).files["train"]))  # the rows of binary files come after these
+    chosen = [names[row] for row in rows if row in names]
+    return {_fingerprint(key) for name in chosen for key in (file_digest(data / name), person_in(name)) if key}
+
+
+def among(faces: pd.DataFrame, known: str) -> pd.Series:
+    """Which `faces` have the content or the person of one of the `known` fingerprints, which spaces set apart."""
+    prints = set(known.split())
+    return faces.sha256.map(_fingerprint).isin(prints) | faces.person.map(_fingerprint).isin(prints)
+
+
+def _fingerprint(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:FINGERPRINT]
 
 
 def find_in_data(faces: pd.DataFrame, data: Path) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.stats import bootstrap
+from scipy.stats import bootstrap, t as student
 
 RESAMPLES = 2000
 STATISTICS = ("difference", "fall", "auroc")
@@ -49,6 +49,22 @@ def compare(
     for name, *values in zip(STATISTICS, statistics(everyone), low, high, strict=True):
         result |= zip((name, f"{name}_low", f"{name}_high"), values, strict=True)
     return result
+
+
+def share_with_interval(wins: np.ndarray, identities: np.ndarray) -> tuple[float, float, float]:
+    """The mean of `wins`, each 0, ½ or 1, with Wilson's 95% interval for as many images as their people are worth.
+
+    A bootstrap would give a perfect score an interval of no width, however few the people.
+    """
+    _, person_of = np.unique(identities, return_inverse=True)
+    share, faces = wins.mean(), np.bincount(person_of)
+    if len(faces) < 2:
+        return share, 0.0, 1.0
+    variance = np.square(np.bincount(person_of, wins - share)).sum() / len(wins) ** 2
+    worth = min(share * (1 - share) / variance, len(wins)) if variance > 1e-12 else len(faces)
+    spread = student.ppf(0.975, len(faces) - 1) ** 2 / worth
+    middle, half = share + spread / 2, np.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return share, max(0.0, (middle - half) / (1 + spread)), min(1.0, (middle + half) / (1 + spread))
 
 
 def _within_each_person(

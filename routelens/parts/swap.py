@@ -27,6 +27,12 @@ class Box(NamedTuple):
             raise InputError(f"{self} holds no pixel of a {image.shape[1]}x{image.shape[0]} image")
         return Box(left, top, right - left, bottom - top)
 
+    @classmethod
+    def around(cls, boxes: Iterable["Box"]) -> "Box":
+        """The smallest box that holds them all."""
+        corners = [(box.x + dx, box.y + dy) for box in boxes for dx, dy in ((0, 0), (box.width - 1, box.height - 1))]
+        return cls(*cv2.boundingRect(np.array(corners, np.int32)))
+
     def of(self, image: np.ndarray) -> np.ndarray:
         return image[self.y : self.y + self.height, self.x : self.x + self.width]
 
@@ -50,14 +56,24 @@ def paste_in_place(image: np.ndarray, pairs: BoxPairs, *, blend: bool = False) -
 
 
 def paste_donor(
-    image: np.ndarray, pairs: BoxPairs, donor_parts: Sequence[np.ndarray], *, blend: bool = False
+    image: np.ndarray,
+    pairs: BoxPairs,
+    donor_parts: Sequence[np.ndarray],
+    *,
+    blend: bool = False,
+    match_colour: bool = False,
 ) -> np.ndarray:
-    """Control for seams: `paste_in_place` with another image's parts, given in the order of the boxes."""
+    """Control for seams: `paste_in_place` with another image's parts, given in the order of the boxes.
+
+    With `match_colour`, each takes the mean colour of the part that it covers.
+    """
     boxes = _both_ways(image, pairs)
     patches = [(box, _fit(part, partner)) for (box, partner), part in zip(boxes, donor_parts, strict=True)]
     if image.shape[2:] == (3,):  # colour on grey, or grey on colour, is a cue that no swapped face has
         grey = _is_grey(image)
         patches = [(box, _tinted(x, box.of(image)) if grey != _is_grey(x) else x) for box, x in patches]
+    if match_colour:
+        patches = [(box, _like(x, x - x.mean((0, 1)) + box.of(image).mean((0, 1)).squeeze())) for box, x in patches]
     return _paste(image, patches, blend)
 
 
@@ -76,8 +92,12 @@ def _is_grey(pixels: np.ndarray) -> bool:
 def _tinted(patch: np.ndarray, like: np.ndarray) -> np.ndarray:
     """The brightness of `patch`, with the mean colour of `like`."""
     colour = like.mean((0, 1))
-    tinted = (patch @ LUMA)[..., None] + (colour - colour @ LUMA)
-    return (tinted.round().clip(0, 255) if patch.dtype == np.uint8 else tinted).astype(patch.dtype)
+    return _like(patch, (patch @ LUMA)[..., None] + (colour - colour @ LUMA))
+
+
+def _like(patch: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`values` in the type of `patch`."""
+    return (values.round().clip(0, 255) if patch.dtype == np.uint8 else values).astype(patch.dtype)
 
 
 def _both_ways(image: np.ndarray, pairs: BoxPairs) -> list[tuple[Box, Box]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from routelens.analyses.agreement import plot_agreement, plot_agreement_history
+from routelens.analyses.arrangement import plot_arrangement
 from routelens.analyses.compositionality import plot_compositionality
 from routelens.analyses.entropy import plot_entropy
 from routelens.analyses.polarization import plot_polarization
@@ -22,8 +23,9 @@ PLOTS = {
     "agreement": plot_agreement,
     "agreement_history": plot_agreement_history,
     "compositionality": plot_compositionality,
+    "arrangement": plot_arrangement,
 }
-TEXT_COLUMNS = ["layer", "model", "data", "group", "label", "measure", "control", "face_class", "held_out"]
+TEXT_COLUMNS = ["layer", "model", "data", "group", "label", "measure", "control", "face_class", "held_out", "placement"]
 
 
 def draw(folder: Path) -> list[Path]:

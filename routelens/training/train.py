@@ -16,6 +16,7 @@ from routelens.data.batches import TrainingBatches
 from routelens.data.sources import FoundData, remember_place
 from routelens.kernels.memory import keep_freed_memory
 from routelens.models import Network
+from routelens.models.checkpoint import read_checkpoint
 from routelens.presets import requested
 from routelens.settings import Settings
 from routelens.training import setup
@@ -101,10 +102,20 @@ def _about_run(settings: Settings, data: FoundData, training: setup.Rows, device
     about: dict[str, Any] = {"settings": kept, "data_digest": digest, "versions": _versions(device)}
     if files := files_of(setup.routing_of(settings).router_class):
         about["router_digest"] = source_digest(files)
+    if data.format == "folder":
+        about |= _training_files(settings, data, training)
     if not data.name:
         return about | {"data_path": str(data.path)}
     remember_place(data, digest)
     return about | {"settings": kept | {"data": data.name}, "data_name": data.name}
+
+
+def _training_files(settings: Settings, data: FoundData, training: setup.Rows) -> dict[str, str]:
+    """So that a test knows which photos the model has seen, wherever they are moved to."""
+    from routelens.parts.provenance import fingerprints  # late: only folders need an image decoder
+
+    before = read_checkpoint(Path(settings.init_from))["info"].get("training_files", "") if settings.init_from else ""
+    return {"training_files": " ".join(sorted(fingerprints(data.path, training.rows).union(before.split())))}
 
 
 def _versions(device: torch.device) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from PIL import Image
 from scipy.special import expit
 from scipy.stats import mannwhitneyu
 
+import routelens
 from routelens.analyses.compositionality import compositionality, score_faces, summarise_by_pair
 from routelens.analyses.entropy import entropy
 from routelens.csv_files import write_csv
@@ -137,17 +139,21 @@ def test_only_held_out_people_are_scored(root, checkpoints, tmp_path):
     everything = score_faces(model, root / "swapped", all_faces=True)
     assert (everything.output.nunique(), everything.held_out[0]) == (60, "no")
 
-    # Training photos are known by their content under another name, and by their person when re-encoded.
+    # An older checkpoint has no fingerprints of its training files, so they are looked up in the folder.
+    del model.info["training_files"]
+    # They are known by their content under another name, and by their person when re-encoded.
     for name in ("album/test/1.png", "pets/test/1.png", "pets/train/1.png", "album/train/7_9F31.png"):
         save(np.zeros((16, 16, 3)), tmp_path / name)
     shutil.copy(root / "data/album/3_0F30.png", tmp_path / "album/train/renamed.png")
     left_out = set(everything.output) - set(score_faces(model, root / "swapped", data=tmp_path).output)
-    assert left_out == {"images/3_0F30.png", "images/7_0F30.png", "images/7_1F30.png"}
+    assert left_out == {f"images/{person}_{n}F30.png" for person in (3, 7) for n in (0, 1)}
 
 
 def test_nothing_is_guessed_when_the_data_has_moved(root, checkpoints):
     model = load(checkpoints[1])
     model.info["data_path"] = str(root / "gone")
+    assert score_faces(model, root / "swapped", face_class="album").held_out[0] == "yes"
+    del model.info["training_files"]
     with pytest.raises(InputError, match="--data"):
         score_faces(model, root / "swapped")
     with pytest.raises(InputError, match="--face-class, one of: album, pets"):
@@ -194,6 +200,7 @@ def test_a_manifest_saved_by_a_spreadsheet(root, tmp_path):
 
 def test_only_the_models_own_folder_shows_that_faces_are_held_out(root, checkpoints, tmp_path):
     model, moved = load(checkpoints[1]), shutil.copytree(root / "data", tmp_path / "moved")
+    del model.info["training_files"]
     assert score_faces(model, root / "swapped", data=moved).held_out[0] == "yes"
     assert score_faces(Brightness(), root / "swapped", data=moved, face_class=1).held_out[0] == "unknown"
     for path in (moved / "album").glob("1*"):
@@ -238,3 +245,38 @@ def test_a_report_on_other_data_still_leaves_out_training_faces(root, checkpoint
     assert run_cli("report", "--model", checkpoints[1], *arguments) == 0
     row = pd.read_csv(tmp_path / "compositionality.csv").iloc[0]
     assert (row.faces, row.held_out) == (score_faces(load(checkpoints[1]), root / "swapped").output.nunique(), "yes")
+
+
+def test_training_faces_that_were_moved_into_the_test_folder_are_still_left_out(root, tmp_path):
+    data = tmp_path / "data"
+    for split, people in {"train": range(20), "test": range(20, 30)}.items():
+        for person in people:
+            for folder, name in [("album", f"{person}_0F30.png"), ("pets", f"{person}.png")]:
+                (data / folder / split).mkdir(parents=True, exist_ok=True)
+                shutil.copy(root / "data" / folder / name, data / folder / split / f"{person}.png")
+    common = {"arch": "cnn2", "data": str(data), "size": 16, "steps": 1, "device": "cpu"}
+    model = train(tmp_path / "first.pt", **common)
+    for person in range(15):
+        (data / f"album/train/{person}.png").rename(data / f"album/test/renamed{person}.png")
+    continued = train(tmp_path / "second.pt", init_from=str(tmp_path / "first.pt"), **common)
+    for each in (model, continued):
+        scored = score_faces(each, root / "swapped")
+        assert set(scored.identity) == {f"person {n}" for n in range(20, 30)}
+        assert scored.held_out[0] == "yes"
+    del model.info["training_files"]
+    assert score_faces(model, root / "swapped").held_out[0] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("output", "face_class", "refused"),
+    [
+        (torch.arange(32.0).sin(), 0, True),
+        (torch.arange(32.0).sin(), None, True),
+        (torch.tensor([0.8, -0.6, 0.0]), 0, True),
+        (torch.tensor([1.0, 0.0, 7.0, -2.0]), 2, False),
+    ],
+)
+def test_an_embedding_is_not_taken_for_class_scores(root, output, face_class, refused):
+    model = routelens.adapt(Brightness(), scores=lambda scores: output.expand(len(scores), -1))
+    with pytest.raises(InputError, match="routelens arrangement") if refused else nullcontext():
+        assert compositionality(model, root / "swapped", face_class=face_class).fall[0] == 0

@@ -8,8 +8,8 @@ import torch
 from scipy.stats import chisquare
 
 from routelens.errors import InputError
-from routelens.parts.face_parts import PARTS, Pairing, parse_pairs
 from routelens.parts.layout import output_path
+from routelens.parts.pairing import PARTS, Pairing, parse_pairs
 from routelens.parts.swap import Box, blank_parts, paste_donor, paste_in_place, swap_parts
 
 WIDE, TALL = Box(2, 3, 12, 6), Box(20, 10, 7, 15)
@@ -135,3 +135,14 @@ def test_a_donor_is_grey_just_where_the_photo_is(photo, part, pasted):
     image, parts = np.full((8, 8, 3), photo, np.uint8), [np.full((3, 3, 3), part, np.uint8)] * 2
     result = paste_donor(image, [((0, 0, 4, 4), (4, 4, 4, 4))], parts)
     assert (result[:4, :4] == pasted).all() and (result[:4, 4:] == photo).all()
+
+
+def test_unlike_pairs_never_join_two_eyes_or_two_brows():
+    draws = Counter(frozenset(map(frozenset, Pairing().draw(0, f"{n}.jpg", unlike=True))) for n in range(1000))
+    assert len(draws) == 15 - 3 - 3 + 1
+    assert all(len(pairing) == 3 and len({part[-3:] for part in pair}) == 2 for pairing in draws for pair in pairing)
+    assert chisquare(list(draws.values())).pvalue > 0.001
+
+
+def test_the_default_pairs_are_those_of_the_first_release():
+    assert Pairing().draw(0, "0000.jpg") == [("right_brow", "left_brow"), ("left_eye", "nose"), ("mouth", "right_eye")]

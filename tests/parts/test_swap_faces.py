@@ -174,11 +174,11 @@ def test_an_interrupted_run_does_only_what_is_left(photos, tmp_path, monkeypatch
     assert swap(photos, tmp_path / "whole") == 0
     real_swap, calls = PhotoSwapper.swap, []
 
-    def interrupting(self, name, donor):
-        calls.append(name)
+    def interrupting(self, photo, donor):
+        calls.append(photo.name)
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return real_swap(self, name, donor)
+        return real_swap(self, photo, donor)
 
     monkeypatch.setattr(PhotoSwapper, "swap", interrupting)
     assert swap(photos, tmp_path / "out") == 130
@@ -283,3 +283,15 @@ def test_a_rerun_mends_an_output_that_was_cut(photos, tmp_path, capsys, file, ke
     assert swap(photos, tmp_path / "out") == 0
     assert "5 were done by an earlier run" in capsys.readouterr().out
     assert contents(tmp_path / "out") == whole
+
+
+def test_a_donor_is_never_from_the_same_persons_folder(photos, tmp_path):
+    for index, name in enumerate(find_images(photos)):
+        (folder := photos / ("alice", "bob")[index % 2]).mkdir(exist_ok=True)
+        (photos / name).rename(folder / name)
+    assert swap(photos, tmp_path / "out") == 0
+    manifest = manifest_of(tmp_path / "out")
+    assert manifest.person.tolist() == 3 * ["alice"] + 3 * ["bob"]
+    assert manifest.donor.str.partition("/")[0].tolist() == 3 * ["bob"] + 3 * ["alice"]
+    assert swap(photos, tmp_path / "pinned", "--donors", photos / "alice") == 0
+    assert (manifest_of(tmp_path / "pinned").donor != "").tolist() == 3 * [False] + 3 * [True]

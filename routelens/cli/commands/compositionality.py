@@ -30,7 +30,7 @@ HELD_OUT = {
 )
 @click.argument("more_models", nargs=-1, metavar="[MORE CHECKPOINTS]")
 @options.foreign_options
-@click.option("--swapped", type=options.FOLDER, required=True, help="The --out folder of swap-faces.")
+@click.option("--swapped", type=options.FOLDER, required=True, help="The --out folder of swap-faces or swap-parts.")
 @click.option("--face-class", help="Its name or number.", show_default="the class that holds these faces")
 @click.option(
     "--data", type=options.FOLDER, help="The folder that the models trained on.", show_default="the checkpoint's"
@@ -58,13 +58,20 @@ def command(
     """How far the face score falls when parts are swapped, against controls."""
     import pandas as pd
 
-    from routelens.analyses.compositionality import plot_compositionality, score_faces, summarise, summarise_by_pair
+    from routelens.analyses.compositionality import (
+        against_baselines,
+        plot_compositionality,
+        score_faces,
+        summarise,
+        summarise_by_pair,
+    )
+    from routelens.cli.several import open_models
     from routelens.csv_files import write_csv
     from routelens.devices import find_device
     from routelens.drawing import save_figure
 
     scoring = {name: foreign.pop(name) for name in ("face_class", "data", "all_faces", "limit", "batch_size")}
-    networks = _opened(models + more_models, seed, foreign)
+    networks = open_models(models + more_models, "cpu", seed, foreign)
     output = Output.claimed(out, as_json, overwrite)
     scored = {}
     for name, network in networks.items():
@@ -90,21 +97,11 @@ def command(
         output.show(table)
     else:
         _print(table, caption, output)
+    for name, rows in table.groupby("model", sort=False):
+        output.say(f"{name}, against in_place: {against_baselines(rows)}")
     for name in runs.model[runs.collapsed]:
         output.say(f"{name} is a collapsed run: it is hardly better than guessing, so its fall means nothing.")
     output.done()
-
-
-def _opened(models: tuple[str, ...], seed: int, foreign: dict[str, Any]) -> dict[str, nn.Module]:
-    """Beside a model of your own, checkpoints ignore its options."""
-    from routelens.cli.foreign import names_code
-    from routelens.cli.subject import by_short_name, open_model
-
-    any_code = any(map(names_code, models))
-    return {
-        name: open_model(model, "cpu", seed, **(foreign if names_code(model) or not any_code else {}))
-        for name, model in by_short_name(models).items()
-    }
 
 
 def _runs(networks: dict[str, nn.Module]) -> pd.DataFrame:
@@ -135,17 +132,25 @@ def _caption(table: pd.DataFrame) -> str:
 
 
 def _print(table: pd.DataFrame, caption: str, output: Output) -> None:
+    import pandas as pd
+
     def with_interval(name: str, form: str) -> pd.Series:
         value, low, high = (table[name + end].map(form.format) for end in ("", "_low", "_high"))
         return value + (" [" + low + ", " + high + "]").where(table[f"{name}_low"].notna(), "")
 
-    table = table.assign(fall=with_interval("fall", "{:.1%}"), auroc=with_interval("auroc", "{:.2f}"))
+    aurocs = {name: with_interval(name, "{:.2f}") for name in ("auroc", "template_auroc", "patches_auroc")}
+    table = table.assign(fall=with_interval("fall", "{:.1%}"), **aurocs)
     intact = table[table.control == "intact"].rename(columns={"control_mean": "intact", "swapped_mean": "swapped"})
     output.show(intact[["model", "entropy", "measure", "intact", "swapped", "fall"]], caption)
     scores = table[table.measure == "score"]
-    aurocs = scores.pivot(index="model", columns="control", values="auroc").rename_axis(columns=None)
+    rows = [scores[["model", "control", "auroc"]]]
+    for name in ("template", "patches") if (table.people > 1).all() else ():
+        # Models that were scored on different faces have different baselines.
+        shared = scores.groupby("control")[f"{name}_auroc"].nunique().max() == 1
+        rows += [scores.assign(model=name if shared else f"{name}, for " + scores.model, auroc=scores[f"{name}_auroc"])]
+    wide = pd.concat(rows).pivot_table("auroc", "model", "control", aggfunc="first", sort=False)
     output.show(
-        aurocs.loc[scores.model.unique(), scores.control.unique()].reset_index(),
+        wide.rename_axis(columns=None).reset_index(),
         "\nAUROC of the score: the chance that a control outscores a swapped face. Brackets are 95% intervals.",
     )
     if (table.people == 1).any():

@@ -1,0 +1,75 @@
+"""Two scorers that know nothing of parts. What they pass is no evidence that a model does."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, normalize
+
+from routelens.data.dataset import at_most
+from routelens.data.images import read_image, resize
+from routelens.parts.layout import counterpart
+from routelens.parts.manifest import FACE_COLUMNS
+from routelens.parts.swap import Box
+
+FILTERS = 64
+FACE_SIDE = 64  # pixels
+MOST_TYPICAL = 200  # intact faces that show what is typical
+BATCH = 16
+
+
+def template(images: Tensor) -> Tensor:
+    """The pixels, less their mean and at length 1, so that a product of two is their correlation."""
+    pixels = images.flatten(1) / 255
+    return normalize(pixels - pixels.mean(1, keepdim=True))
+
+
+def patches(images: Tensor) -> Tensor:
+    """The mean response to each of some random 3×3 filters, which keeps nothing of where things are."""
+    return torch.cat([conv2d(each / 128 - 1, _filters()).relu_().mean((2, 3)) for each in images.split(2)])
+
+
+@cache
+def _filters() -> Tensor:
+    filters = torch.from_numpy(np.random.RandomState(0).randn(FILTERS, 3, 3, 3)).float()
+    return filters - filters.mean((2, 3), keepdim=True)
+
+
+BASELINES: dict[str, Callable[[Tensor], Tensor]] = {"template": template, "patches": patches}
+
+
+def blind_scores(folder: Path, faces: pd.DataFrame, kinds: dict[str, pd.DataFrame]) -> dict[str, dict[str, np.ndarray]]:
+    """For the rows of each kind of image, how typical of intact faces each baseline finds them.
+
+    The people are split in two, and each half is scored against the other. One person alone gets NaN.
+    """
+    half = pd.Series(pd.factorize(faces.identity)[0] % 2, faces.index)
+    scores = {kind: {name: np.full(len(rows), np.nan) for name in BASELINES} for kind, rows in kinds.items()}
+    for side in (0, 1) if half.any() else ():
+        others = faces[half != side]
+        typical = torch.cat(list(_faces(folder, others.iloc[at_most(np.arange(len(others)), MOST_TYPICAL)], "intact")))
+        mean_face, responses = normalize(template(typical).mean(0), dim=0), patches(typical)
+        usual, spread = responses.mean(0), responses.std(0, correction=0) + 1e-6
+        for kind, rows in kinds.items():
+            places = np.flatnonzero(half[rows.index] == side)
+            for start, images in enumerate(_faces(folder, rows.iloc[places], kind)):
+                batch = places[start * BATCH : (start + 1) * BATCH]
+                scores[kind]["template"][batch] = (template(images) * mean_face).sum(1).numpy()
+                scores[kind]["patches"][batch] = -((patches(images) - usual) / spread).square().mean(1).numpy()
+    return scores
+
+
+def _faces(folder: Path, rows: pd.DataFrame, kind: str) -> Iterator[Tensor]:
+    """Batches of the images, each cut to its face's box if the manifest has that."""
+    boxes = rows.reindex(columns=FACE_COLUMNS).apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    for start in range(0, len(rows), BATCH):
+        crops = []
+        for output, box in zip(rows.output.iloc[start : start + BATCH], boxes[start:], strict=False):
+            image = read_image(folder / counterpart(output, kind))
+            face = image if np.isnan(box).any() else Box(*map(int, box)).clipped(image).of(image)
+            crops.append(resize(face, FACE_SIDE, FACE_SIDE))
+        yield torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2)
