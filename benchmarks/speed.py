@@ -36,7 +36,13 @@ from routelens.training.schedules import Schedule
 from routelens.training.step import Stepper
 
 Row = dict[str, object]
-TASKS = {"caps1": (1, 32, 10), "face-caps2": (3, 128, 2), "capsnet": (1, 28, 10), "resnet34-caps": (3, 32, 10)}
+TASKS = {
+    "caps1": (1, 32, 10),
+    "face-caps2": (3, 128, 2),
+    "capsnet": (1, 28, 10),
+    "capsnet-small": (1, 28, 10),
+    "resnet34-caps": (3, 32, 10),
+}
 
 
 @dataclass
@@ -250,6 +256,34 @@ def memory(bench: Bench) -> Iterator[Row]:
         yield {"Model": name} | {f"{count} iterations, {images} images": mb for (count, images), mb in peaks.items()}
 
 
+def monitor(bench: Bench) -> Iterator[Row]:
+    """What one look of a `Monitor` adds to 100 training steps, in a plain loop with Adam."""
+    capsnet, small = bench.model("capsnet"), bench.model("capsnet-small")
+    models = {"capsnet": capsnet, "capsnet in plain PyTorch": plain.CapsNet(capsnet), "capsnet-small": small}
+    for name, model in (models | {"caps1": bench.model("caps1")}).items():
+        batches = [
+            (x.to(bench.device) / 255, y.to(bench.device))
+            for x, y in bench.batches(model if name == "caps1" else capsnet, 256)
+        ]
+        optimizer, watching = torch.optim.Adam(model.parameters()), routelens.Monitor(model, batches)
+        times = bench.milliseconds(
+            {"step": partial(_plain_step, model, optimizer, *batches[0]), "look": partial(watching.look, 0)}
+        )
+        yield {
+            "Model": name,
+            "Step, ms": times["step"],
+            "Look, ms": times["look"],
+            "Added, %": times["look"] / times["step"],
+        }
+
+
+def _plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor) -> None:
+    scores = model(images)
+    nn.functional.cross_entropy(scores[0] if isinstance(scores, tuple) else scores, labels).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def _first_call(bench: Bench, size: tuple[int, ...]) -> Row:
     keep_freed_memory()
     votes = (0.3 * torch.randn(size, device=bench.device)).requires_grad_()
@@ -278,7 +312,8 @@ def in_fresh_process(function: Callable, *arguments: object) -> object:
 
 
 TABLES = {
-    table.__name__: table for table in (routing, routers, steps, calibrated, heads, analyses, sweep, memory, first_call)
+    table.__name__: table
+    for table in (routing, routers, steps, calibrated, heads, analyses, sweep, memory, monitor, first_call)
 }
 
 

@@ -31,8 +31,10 @@ from .analyses.measures import (
 )
 from .analyses.parse_tree import ParseTree as ParseTree, parse_tree as parse_tree, plot_parse_trees as plot_parse_trees
 from .analyses.polarization import plot_polarization as plot_polarization, polarization as polarization
+from .analyses.reconstructions import reconstruct as reconstruct
 from .analyses.recovery import recovery as recovery
 from .analyses.result import Result as Result, Results as Results
+from .analyses.robustness import plot_robustness as plot_robustness, robustness as robustness
 from .analyses.runner import analyze as analyze
 from .analyses.slots import slots as slots
 from .capture import (
@@ -59,7 +61,7 @@ from .models import (
     build as build,
     rerouted as rerouted,
 )
-from .models.checkpoint import load as load, save as save
+from .models.checkpoint import save as save
 from .parts.folder import swap_faces as swap_faces, swap_parts_in_folder as swap_parts_in_folder
 from .parts.swap import swap_parts as swap_parts
 from .report.build import build_report as build_report
@@ -79,6 +81,9 @@ from .routing.scoring import score_routers as score_routers
 from .studies.figure import plot_study as plot_study
 from .studies.reproduce import reproduce as reproduce
 from .studies.results import load_results as load_results
+from .training.figure import plot_training as plot_training
+from .training.monitor import Monitor as Monitor, over_training as over_training
+from .training.own_model import load as load
 from .training.train import train as train
 
 __version__: str

@@ -48,5 +48,5 @@ def requested(
             merged.pop("steps", None)
         if "lr_schedule" not in layer and layer.keys() & {"lr_decay", "lr_drops"}:
             layer["lr_schedule"] = "steps"
-        merged |= layer | {"router_option": merged.get("router_option", {}) | layer.get("router_option", {})}
+        merged |= layer | {key: merged.get(key, {}) | layer.get(key, {}) for key in ("router_option", "model_arg")}
     return merged

@@ -26,7 +26,11 @@ class Settings:
     arch: str = setting(
         "capsnet",
         "Architecture: capsnet, capsnet-small, caps1, caps2, caps3, face-caps1, face-caps2, resnet34-caps, "
-        "cnn1, cnn2, cnn3, cnn4, scene-caps, set-transformer, set-transformer-small.",
+        "cnn1, cnn2, cnn3, cnn4, scene-caps, set-transformer, set-transformer-small, "
+        "or your own, as FILE.py:Class.",
+    )
+    model_arg: dict[str, Any] = setting(
+        {}, "An argument of your own model's constructor, as NAME=VALUE. May be repeated."
     )
     stem: str = setting("resnet34", "Feature extractor of resnet34-caps.", choices="resnet34 two-layer small")
     capsule_layers: int = setting(1, "Routed layers of resnet34-caps.", low=1, high=64)
@@ -111,6 +115,7 @@ class Settings:
     record_every: int | None = setting(None, "Steps between rows of the history; one epoch if not given.", low=1)
     record_limit: int | None = setting(None, "Test on only this many images, except in the last row.", low=1)
     record: list[str] = setting([], "Analyses to add to the history. Those that a plugin registers always are.")
+    keep_checkpoints: bool = setting(False, "Keep a checkpoint at step 0 and at each row of the history.")
     record_agreement: bool = setting(False, "Record the four shares of `agreement` in the history, and draw them.")
 
 

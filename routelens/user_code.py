@@ -7,15 +7,17 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from routelens.errors import InputError, JobError, first_line
+from routelens.errors import InputError, JobError, first_line, unknown
 
 _FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent)
 INSTALLED = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)  # code that is not the user's own
@@ -46,6 +48,55 @@ def import_file(path: Path) -> ModuleType:
         return module
     finally:
         sys.argv = arguments
+
+
+def names_code(text: str) -> bool:
+    return text.rpartition(":")[0].endswith(".py")
+
+
+def source_file(text: str) -> Path:
+    """The file of FILE.py:name."""
+    if not names_code(text):
+        raise InputError(f"write {text!r} as FILE.py:name")
+    file = text.rpartition(":")[0]
+    if not (path := Path(file).expanduser().resolve()).is_file():
+        raise InputError(f"there is no file {file}")
+    return path
+
+
+def short_name(text: str) -> str:
+    """FILE.py:name without the file's folder."""
+    file, _, name = text.rpartition(":")
+    return f"{Path(file).name}:{name}"
+
+
+def find_name(text: str) -> Any:
+    """What FILE.py:name names. The file is imported, so its `if __name__ == "__main__"` part does not run."""
+    path, (file, _, name) = source_file(text), text.rpartition(":")
+    with blaming(f"{file} could not be imported"), redirect_stdout(sys.stderr):
+        names = vars(_imported(path, path.stat().st_mtime_ns))
+    if not callable(names.get(name)):
+        own = [key for key, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
+        raise unknown(f"class or function of {file}", name, own)
+    return names[name]
+
+
+@cache
+def _imported(path: Path, changed: int) -> ModuleType:
+    """Once, though several options may name the file."""
+    return import_file(path)
+
+
+def construct(made: Any, name: str, arguments: Mapping[str, Any]) -> Any:
+    """The model that a user's class or function makes of the `arguments`, or a model that is made already."""
+    from torch import nn  # late: the command line starts without it
+
+    advice = "give its arguments as --model-arg NAME=VALUE"
+    with blaming(f"{name} could not be built", advice), redirect_stdout(sys.stderr):
+        built = made if isinstance(made, nn.Module) and not arguments else made(**arguments)
+    if not isinstance(built, nn.Module):
+        raise InputError(f"{name} gave a {type(built).__name__}, not a torch.nn.Module")
+    return built
 
 
 def run_plugins(paths: Iterable[Path]) -> None:

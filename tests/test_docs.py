@@ -117,6 +117,38 @@ def add_faces(face_files):
         shutil.copy(next(Path("swapped", folder).rglob("*.jpg")), Path("swapped", folder, "a.jpg"))
 
 
+def training_tools():
+    """What a user of Lightning or of the Hugging Face Trainer has already."""
+    lightning, _, _ = map(pytest.importorskip, ["lightning", "tensorboard", "accelerate"])
+    from foreign.families import build
+    from transformers import TrainingArguments
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = routelens.load("ckpt.pt")
+
+        def forward(self, images):
+            return self.net(images)
+
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    texts = [{"input_ids": row, "labels": row} for row in torch.randint(3, 20, (8, 6))]
+    arguments = TrainingArguments("trainer", max_steps=2, use_cpu=True, save_strategy="no")
+    loader = torch.utils.data.DataLoader(torch.utils.data.Subset(routelens.load_data("sample"), range(16)), 8)
+    return {
+        "module": Module(),
+        "loader": loader,
+        "mixtral": build("mixtral"),
+        "texts": texts,
+        "training_arguments": arguments,
+    }
+
+
 def run(arguments):
     command, rest = arguments[0], arguments[1:]
     if command in ("demo", "figures") or (command == "reproduce" and "mine.toml" not in rest):
@@ -133,14 +165,19 @@ def run(arguments):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, names, request):
+def test_the_examples_run(page, names, request, caplog):
     if any(re.search("(?<!--)swapped|photos", code + command) for _, code, command in examples(page)):
         add_faces(request.getfixturevalue("face_files"))
+    if page.name == "monitor.md":
+        names |= training_tools()
     for language, code, command in examples(page):
         if saved := re.match(r"# (\S+\.(?:py|toml))\n", code):  # the first line names its file
             Path(saved[1]).write_text(code, encoding="utf-8")
         elif language == "python":
             exec(code, names)
+            if "Monitor(" in code:  # it outlives its own failures, so its rows must be looked at
+                assert names["monitor"].table.filter(like="entropy/").notna().any(axis=None)
+                assert not [line for line in caplog.messages if line.startswith("Monitor")]
         else:
             run(shlex.split(command, comments=True))
 

@@ -121,7 +121,11 @@ def register_analysis(name: str) -> Callable[[A], A]:
 
 def analysis_names() -> list[str]:
     """The built-in analyses, and then those that a user has registered."""
-    return list(dict.fromkeys([*built_in_analyses(), *ANALYSES]))
+    return [*built_in_analyses(), *users_analyses()]
+
+
+def users_analyses() -> list[str]:
+    return [name for name in ANALYSES if name not in built_in_analyses()]
 
 
 def find_analysis(name: str) -> type[Analysis]:

@@ -42,10 +42,7 @@ class Accuracy(Analysis):
         return self.correct / self.examples
 
     def table(self) -> pd.DataFrame:
-        from scipy.stats import binomtest  # late: half a second that training does not need
-
-        interval = binomtest(self.correct, self.examples).proportion_ci(method="wilson")
-        row = (self.examples, self.accuracy, interval.low, interval.high)
+        row = (self.examples, self.accuracy, *wilson_interval(self.correct, self.examples))
         return pd.DataFrame([row], columns=["images", "accuracy", "accuracy_low", "accuracy_high"])
 
     def summary(self, table: pd.DataFrame) -> str:
@@ -54,6 +51,12 @@ class Accuracy(Analysis):
             f"Accuracy is {last.accuracy:.1%} on {last.images:,.0f} images "
             f"(95% interval {last.accuracy_low:.1%} to {last.accuracy_high:.1%})."
         )
+
+
+def wilson_interval(correct: int, examples: int) -> tuple[float, float]:
+    from scipy.stats import binomtest  # late: half a second that training does not need
+
+    return tuple(binomtest(correct, examples).proportion_ci(method="wilson"))
 
 
 class ClassScores(Analysis):

@@ -43,7 +43,7 @@ def analyze(
     With `skip`, an analysis that does not apply is named in `left_out`, and is no error.
     Each of the other `options` goes to the analyses that take it, as `dead=0.02` goes to "measures".
     """
-    instances = _instances(analyses, options, seed)
+    instances = instances_of(analyses, options, seed)
     keys = {name: (by.get(name) or None) if isinstance(by, Mapping) else by for name in instances}
     adapter = adapter_for(model, seed, set(filter(None, keys.values())))
     runner = Runner(adapter, skip)
@@ -53,7 +53,7 @@ def analyze(
     return runner.run(batches)
 
 
-def _instances(analyses: Any, options: dict[str, Any], seed: int) -> dict[str, Analysis]:
+def instances_of(analyses: Any, options: dict[str, Any], seed: int) -> dict[str, Analysis]:
     listed = [analyses] if isinstance(analyses, str | Analysis | type) else analyses
     made, known = {}, set()
     for name, each in listed.items() if isinstance(listed, Mapping) else ((None, each) for each in listed):

@@ -23,6 +23,8 @@ LINKS = "links"  # those of each layer's last two steps
 STEPS = "steps"  # the links of every step
 OUTPUTS = "outputs"  # the class scores, and each layer's activations
 BEFORE_ROUTING = "before routing"  # each layer's vote sums and first scores
+POSES = "poses"  # each layer's outputs
+VOTES = "votes"  # each layer's votes, which are many times the size of its links
 RERUNS = "reruns"  # the model will be run again on the same batch
 
 Wanted = Mapping[int | None, Set[str]]  # the needs at each iteration count; None is the model's own

@@ -15,6 +15,8 @@ from routelens.data.batch import MASK, PARENTS, Batch
 from routelens.data.text import FILE
 from routelens.errors import InputError
 from routelens.models import Network
+from routelens.models.layers import routing_holders
+from routelens.models.network import network_of
 from routelens.models.wrapping import Wrapper, unwrapped
 
 
@@ -22,13 +24,14 @@ def describe(model: nn.Module) -> tuple[str, str]:
     """What a saved table calls the model, and what a caption calls it."""
     if isinstance(model, Adapted) and model.name:
         return model.name, model.name
-    inner = unwrapped(model)
-    if not isinstance(inner, Network) or "arch" not in inner.info:
-        return type(inner).__name__, type(inner).__name__
+    if (inner := network_of(model)) is None or "arch" not in inner.info:
+        return type(unwrapped(model)).__name__, type(unwrapped(model)).__name__
     words = inner.info["arch"]
-    for layer in list(own_layers(inner).values())[:1]:
+    for layer in list(routing_holders(inner).values())[:1]:
         plan = layer.routing
-        words += f", {plan.router} routing" + ("" if plan.links == "routed" else f" with {plan.links} links")
+        words += f", {plan.router} routing" * (layer is not inner) + (
+            "" if plan.links == "routed" else f" with {plan.links} links"
+        )
     return inner.checkpoint or words, words
 
 
@@ -62,7 +65,7 @@ def _keywords(model: nn.Module, fields: dict[str, Any], unused_keys: Set[str]) -
     """Those of a dict batch that are meant for the model. A lone one need not have the name of its argument."""
     if isinstance(model, Adapted) and model.prepare:
         return fields
-    _, *parameters = inspect.signature(type(unwrapped(model)).forward).parameters.values()
+    _, *parameters = inspect.signature(type(network_of(model) or unwrapped(model)).forward).parameters.values()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     ours = {name for name in fields if name.partition("/")[0] == PARENTS}

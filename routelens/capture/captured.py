@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from routelens.capture.scores import answers, class_scores, label_names
+from routelens.capture.scores import answers, class_scores, flags, label_names
 from routelens.capture.trace import Trace
 from routelens.data.batch import PARENTS, Batch
 from routelens.errors import NotApplicable, NotFinite
@@ -103,6 +104,13 @@ class CapturedBatch:
     def correct(self) -> np.ndarray:
         """[batch]: whether the model's answer is wholly right."""
         return self.truth == self.predictions
+
+    def cross_entropy(self) -> Tensor:
+        """Of the scores as logits, summed over the examples. In float64, where a sure answer still has a gradient."""
+        scores, labels = self.scores.double(), self.required_labels()
+        if labels.ndim == 1:
+            return cross_entropy(scores, labels, reduction="sum")
+        return binary_cross_entropy_with_logits(scores, flags(labels, scores.shape[-1]).double(), reduction="sum")
 
     def first_steps(self, count: int) -> CapturedBatch:
         """The links that a run of `count` iterations would give, if its steps are the first of this one's."""

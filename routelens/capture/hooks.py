@@ -64,10 +64,17 @@ def is_foreign(model: nn.Module) -> bool:
 
 @contextmanager
 def capture(
-    model: nn.Module, *, vote_sums: bool = False, required: bool = True, last_steps: int | None = None
+    model: nn.Module,
+    *,
+    poses: bool = False,
+    votes: bool = False,
+    vote_sums: bool = False,
+    required: bool = True,
+    last_steps: int | None = None,
 ) -> Iterator[Trace]:
     """Record every routed layer's links at every iteration. The trace holds the latest forward pass.
 
+    With `poses` and `votes`, it also holds each layer's outputs and its votes.
     A pass in which no routing is found raises InputError, unless `required` is false. With `last_steps`, only
     the links of that many steps are kept, and earlier ones are NaN.
     """
@@ -79,6 +86,8 @@ def capture(
             return
         name = _numbered(name, order)
         trace[name] = LayerTrace.of(result, vote_sums)
+        trace[name].poses = result.outputs.detach() if poses else None
+        trace[name].votes = result.votes.tensor.detach() if votes else None
         if watch is not None and watch.recorder is not None:
             order[name] = len(watch.recorder.nodes)
 
@@ -87,6 +96,9 @@ def capture(
         layers = {name: trace[name] for name in order}
         for name, start, layer in read_layers(search, recorder, vote_sums):
             layers[name], order[name] = continued(trace.get(name), layer) if watch.continues else layer, start
+        for each in search.layers:
+            layers[each.name].poses = each.poses(recorder.values) if poses else None
+            layers[each.name].votes = each.votes(recorder.values) if votes else None
         trace.clear()
         trace.update({name: layers[name] for name in sorted(order, key=order.__getitem__)})
         order.clear()
@@ -101,7 +113,7 @@ def capture(
         is_long = any(layer.routing.iterations > SHORT_RUN for layer in own_layers(model).values())
         stack.enter_context(keeping_last_steps(last_steps if watch is None or is_long else None))
         if watch is not None:
-            watch.readers.append(reader := Reader(read, votes=vote_sums, last_steps=last_steps))
+            watch.readers.append(reader := Reader(read, votes=vote_sums or poses or votes, last_steps=last_steps))
             stack.callback(watch.readers.remove, reader)
             padded = _Lent(lambda module, args, keywords, output: blank_padding(trace, keywords), _ignore)
             stack.enter_context(unwrapped(model).register_forward_hook(padded, with_kwargs=True))
@@ -115,8 +127,11 @@ def capture(
 
 
 @contextmanager
-def editing(model: nn.Module, edit: Edit) -> Iterator[None]:
-    """Replace the links [batch, *positions, inputs, outputs] of every step by `edit(layer_name, step, links)`."""
+def editing(model: nn.Module, edit: Edit, *, first: bool = False) -> Iterator[None]:
+    """Replace the links [batch, *positions, inputs, outputs] of every step by `edit(layer_name, step, links)`.
+
+    In nested blocks the inner edit comes last, unless it is to be `first`.
+    """
 
     calls: dict[str, list[str]] = {}  # for each of our layers, the names of its calls in the latest pass
     latest_pass = 0
@@ -130,12 +145,15 @@ def editing(model: nn.Module, edit: Edit) -> Iterator[None]:
                 calls.clear()
             latest_pass = watch.passes
             calls.setdefault(name, []).append(_numbered(name, calls[name]))
-        return edit(calls.get(name, [name])[-1], step, links if earlier is None else earlier(links, step))
+        if earlier is None or first:
+            links = edit(calls.get(name, [name])[-1], step, links)
+            return links if earlier is None else earlier(links, step)
+        return edit(calls.get(name, [name])[-1], step, earlier(links, step))
 
     with ExitStack() as stack:
         if watch := _watch(model, stack):
-            watch.edits.append(edit)
-            stack.callback(watch.edits.pop)
+            watch.edits.insert(place := 0 if first else len(watch.edits), edit)
+            stack.callback(watch.edits.pop, place)
         for name, layer in own_layers(model).items():
             earlier = layer.routing.edit
             stack.enter_context(rerouted(layer, edit=_Lent(partial(edited, name, earlier), earlier)))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from routelens.capture.adapter import BEFORE_ROUTING, LINKS, RERUNS, STEPS, Adapter, Wanted
+from routelens.capture.adapter import BEFORE_ROUTING, LINKS, POSES, RERUNS, STEPS, VOTES, Adapter, Wanted
 from routelens.capture.calling import call, check_range, describe, reusing
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.counts import IterationControl
@@ -25,8 +25,8 @@ from routelens.capture.sweep import Sweep
 from routelens.data.batch import Batch, read_batches
 from routelens.data.classes import ModelClasses
 from routelens.errors import InputError
-from routelens.models import Network, rerouted
-from routelens.models.wrapping import unwrapped
+from routelens.models import rerouted
+from routelens.models.network import network_of
 
 GUARDED_BYTES = 2**26  # of a user's tensors are copied, in case the forward pass writes to them
 SAMPLE = 2  # examples that a model is tried out on; not 1, since many a model squeezes that axis away
@@ -45,14 +45,14 @@ class LiveModel(Adapter):
         self.device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
         self.foreign, self.own_layers = is_foreign(model), own_layers(model)
         # What a built-in model says of itself. Of a user's own model, none of it is known.
-        network = inner if isinstance(inner := unwrapped(model), Network) else None
+        network = network_of(model)
         self.task = network.task if network else None
         self.info = network.info if network else {}
         self.scores_are_lengths = bool(network and network.scores_are_lengths)
         self.collapsed = bool(self.info.get("collapsed"))
         trained_on = self.info.get("data_name") or self.info.get("settings", {}).get("data", "")
         self.classes = ModelClasses(tuple(self.task.classes) if self.task else None, trained_on)
-        if network and not self.own_layers:
+        if network and not self.foreign and not self.own_layers:
             self.no_links = f"{self.description} has no routed layer"
         self._state = ModelState(model, GUARDED_BYTES if self.foreign else 0)
         self._gained: Attributes = {}
@@ -116,14 +116,17 @@ class LiveModel(Adapter):
         needs: Set[str] = frozenset(),
         reused: dict[str, Any] | None = None,
         edit: Edit | None = None,
+        gradients: bool = False,
     ) -> CapturedBatch:
         """One forward pass. The parts of the model in `reused` return that, and do not run."""
         options: dict[str, Any] = {
             "vote_sums": BEFORE_ROUTING in needs,
+            "poses": POSES in needs,
+            "votes": VOTES in needs,
             "required": LINKS in needs and not self.no_links,
             "last_steps": None if needs & {STEPS, BEFORE_ROUTING} else 2,
         }
-        with self.running(batch, count), ExitStack() as stack:
+        with self.running(batch, count), torch.set_grad_enabled(gradients), ExitStack() as stack:
             outputs = stack.enter_context(reusing(self.module, reused or {}, keep=RERUNS in needs))
             if edit:
                 stack.enter_context(editing(self.module, edit))

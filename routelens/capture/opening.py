@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from routelens.capture.adapter import BEFORE_ROUTING, LINKS, OUTPUTS, STEPS, Adapter
+from routelens.capture.adapter import BEFORE_ROUTING, LINKS, OUTPUTS, POSES, STEPS, VOTES, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.live import LiveModel
 from routelens.capture.recording import Recording, StoredBatch, write_recording
@@ -40,12 +40,15 @@ def record(
     *,
     iterations: Counts = None,
     keys: tuple[str, ...] = (),
+    poses: bool = False,
+    votes: bool = False,
     seed: int = 0,
     **about: Any,
 ) -> Recording:
     """Save the links of every batch at every count, with the labels and scores, and `about` in the file's index.
 
     `keys` are keys of dict batches that the model does not take, to be saved for a later `by=`.
+    `poses` and `votes` add each layer's outputs and its votes.
     """
     adapter = adapter_for(model, seed, set(keys)).live()
     asked: list[int | None] = [*(counts_asked(iters, iterations) or [])] or [None]
@@ -66,6 +69,8 @@ def record(
             fields = fields | {"label": run.data.labels}  # the data's own numbers, which `by="label"` shows
         return StoredBatch(run.iterations, labels, scores, run.trace, fields)
 
-    wanted = dict.fromkeys(asked, frozenset([LINKS, STEPS, OUTPUTS, BEFORE_ROUTING]))
+    wanted = dict.fromkeys(
+        asked, frozenset([LINKS, STEPS, OUTPUTS, BEFORE_ROUTING, *[POSES] * poses, *[VOTES] * votes])
+    )
     write_recording(Path(path), map(stored, adapter.captured(batches, wanted)), index)
     return Recording(path)

@@ -79,7 +79,7 @@ def best_classes(scores: Tensor, labels: Tensor | None) -> np.ndarray:
     if labels is None or labels.ndim == 1:
         return scores.argmax(-1).numpy(force=True)
     ranks = scores.argsort(dim=-1, descending=True, stable=True).argsort(-1)
-    return _joined(ranks < _flags(labels, scores.shape[-1]).sum(-1, keepdim=True))
+    return _joined(ranks < flags(labels, scores.shape[-1]).sum(-1, keepdim=True))
 
 
 def label_names(labels: Tensor, classes: int) -> np.ndarray:
@@ -89,14 +89,15 @@ def label_names(labels: Tensor, classes: int) -> np.ndarray:
             raise InputError(f"the labels are for {labels.shape[-1]} classes, but the model has {classes}")
     elif (outside := labels[(labels >= classes) | ((labels < 0) & (labels.ndim == 1))]).numel():
         raise InputError(f"the data has the label {int(outside[0])}, but the model has only classes 0..{classes - 1}")
-    return labels.numpy(force=True) if labels.ndim == 1 else _joined(_flags(labels, classes))
+    return labels.numpy(force=True) if labels.ndim == 1 else _joined(flags(labels, classes))
 
 
-def _flags(labels: Tensor, classes: int) -> Tensor:
+def flags(labels: Tensor, classes: int) -> Tensor:
+    """Several labels for each example, as true and false [batch, classes]."""
     if labels.dtype == torch.bool:
         return labels
     return (labels.unsqueeze(-1) == torch.arange(classes, device=labels.device)).any(1)
 
 
-def _joined(flags: Tensor) -> np.ndarray:
-    return np.array(["+".join(map(str, np.flatnonzero(row))) or "none" for row in flags.numpy(force=True)], object)
+def _joined(chosen: Tensor) -> np.ndarray:
+    return np.array(["+".join(map(str, np.flatnonzero(row))) or "none" for row in chosen.numpy(force=True)], object)

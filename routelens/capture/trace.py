@@ -12,8 +12,9 @@ from torch import Tensor
 from routelens.data.batch import keep_tokens
 from routelens.routing import RoutingResult
 
-TENSOR_FIELDS = ("activations", "vote_sums", "probabilities", "first_scores", "padding")
+TENSOR_FIELDS = ("activations", "vote_sums", "probabilities", "first_scores", "padding", "poses", "votes")
 DENSE = 0.99  # a gate with this share of links above 0 runs every expert; the other weights have underflowed
+NO_PARENT = -1
 
 
 @dataclass(repr=False)
@@ -26,6 +27,8 @@ class LayerTrace:
     probabilities: Tensor | None = None  # [batch, tokens, experts]: a gate's scores before it chose its experts
     kind: str = "capsules"  # or "experts", or "slots"
     first_scores: Tensor | None = None  # [batch, *positions, outputs]: how the router rates them before it has routed
+    poses: Tensor | None = None  # [batch, *positions, outputs, dim], if they were asked for
+    votes: Tensor | None = None  # [batch, *positions, inputs, outputs, dim], likewise
     token_axis: int | None = None  # the axis of the links that runs over a padded batch's tokens
     padding: Tensor | None = None  # [batch, tokens]: true where a gate's token is padding, and its links are 0
 
@@ -52,6 +55,12 @@ class LayerTrace:
         return len(self.links)
 
     @property
+    def chosen_parents(self) -> Tensor:
+        """[batch, *positions, inputs]: where each input's strongest link leads at the last step, or -1 in a tie."""
+        strongest, parents = self.links[-1].max(-1)
+        return parents.where((self.links[-1] == strongest.unsqueeze(-1)).sum(-1) == 1, NO_PARENT)
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
         """All but the links, by the name of their field."""
         return {name: value for name in TENSOR_FIELDS if (value := getattr(self, name)) is not None}
@@ -76,7 +85,7 @@ class LayerTrace:
             return keep_tokens(values, tokens, axis) if values.shape[axis] == tokens.shape[1] else values
 
         others: dict[str, Any] = {
-            name: part(x, name in ("probabilities", "padding")) for name, x in self.tensors.items()
+            name: part(x, name in ("probabilities", "padding", "votes")) for name, x in self.tensors.items()
         }
         return replace(self, links=[part(links, True) for links in self.links], **others)
 

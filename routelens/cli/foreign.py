@@ -2,9 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from functools import cache, partial
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,10 @@ from torch import Tensor, nn
 from routelens.capture.wrappers import Adapted
 from routelens.cli.weights import load_weights
 from routelens.data.transforms import fitted
-from routelens.errors import InputError, unknown
-from routelens.user_code import blaming, import_file
+from routelens.errors import InputError
+from routelens.user_code import blaming, construct, find_name, names_code
 
 log = logging.getLogger("routelens")
-
-
-def names_code(text: str) -> bool:
-    return text.rpartition(":")[0].endswith(".py")
 
 
 def open_foreign(
@@ -36,11 +32,7 @@ def open_foreign(
     scores: str | None = None,
     iters_attr: str | None = None,
 ) -> nn.Module:
-    made = find_name(model)
-    with _blaming(f"{model} could not be built", "give its arguments as --model-arg NAME=VALUE"):
-        built = made if isinstance(made, nn.Module) and not model_args else made(**(model_args or {}))
-    if not isinstance(built, nn.Module):
-        raise InputError(f"{model} gave a {type(built).__name__}, not a torch.nn.Module")
+    built = construct(find_name(model), model, model_args or {})
     if weights:
         load_weights(built, weights)
     else:
@@ -49,28 +41,6 @@ def open_foreign(
     arguments = ", ".join(f"{key}={value!r}" for key, value in (model_args or {}).items())
     name = f"{model}{f'({arguments})' if arguments else ''}, {weights or 'untrained'}"
     return _Guarded(built, steps, _score_picker(scores), iters_attr, name).to(device).eval()
-
-
-def find_name(text: str) -> Any:
-    """What FILE.py:name names. The file is imported, so its `if __name__ == "__main__"` part does not run."""
-    if not names_code(text):
-        raise InputError(f"write {text!r} as FILE.py:name")
-    file, _, name = text.rpartition(":")
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise InputError(f"there is no file {file}")
-    with _blaming(f"{file} could not be imported"):
-        names = vars(_imported(path, path.stat().st_mtime_ns))
-    if not callable(names.get(name)):
-        own = [key for key, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
-        raise unknown(f"class or function of {file}", name, own)
-    return names[name]
-
-
-@cache
-def _imported(path: Path, changed: int) -> Any:
-    """Once, though several options may name the file."""
-    return import_file(path)
 
 
 def _score_picker(text: str | None) -> Any:
@@ -100,12 +70,6 @@ class _Guarded(Adapted):
         advice = "if it needs another input, see --input-size and --prepare"
         if len(images) == 1:
             advice = "a bare squeeze() drops a batch of one, so try another --batch-size or --limit"
-        with _blaming(f"the model failed on a batch of shape {list(images.shape)}", advice):
+        # The user's prints stay out of our tables.
+        with blaming(f"the model failed on a batch of shape {list(images.shape)}", advice), redirect_stdout(sys.stderr):
             return super().forward(images)
-
-
-@contextmanager
-def _blaming(what: str, advice: str = "") -> Iterator[None]:
-    """The user's prints stay out of our tables."""
-    with blaming(what, advice), redirect_stdout(sys.stderr):
-        yield

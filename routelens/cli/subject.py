@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from routelens.analyses.figures import MOST_GROUPS
 from routelens.capture.recording import Recording, cannot_run
-from routelens.cli.foreign import names_code, open_foreign
+from routelens.cli.foreign import open_foreign
 from routelens.cli.hugging_face import PREFIX, HuggingFaceModel
 from routelens.data.batches import Batches
 from routelens.data.catalogue import SOURCES
@@ -25,7 +25,8 @@ from routelens.data.sources import FoundData, find_data, last_seen_at
 from routelens.data.text import Texts
 from routelens.devices import find_device
 from routelens.errors import InputError
-from routelens.models.checkpoint import load
+from routelens.training.own_model import is_own_checkpoint, load
+from routelens.user_code import names_code
 
 log = logging.getLogger("routelens")
 REFERENCE_IMAGES = 256
@@ -110,7 +111,7 @@ def open_subject(
     **foreign: Any,
 ) -> Subject:
     """`usual_limit` applies if no `limit` is given. `foreign` are the options of `open_foreign`."""
-    if (names_code(model) or model.startswith(PREFIX)) and not data:
+    if (names_code(model) or model.startswith(PREFIX)) and not data and not is_own_checkpoint(foreign.get("weights")):
         raise InputError("a model of your own names no data set; give --data")
     opened = open_model(model, device, seed, **foreign)
     of_images = {"split": split != "test", "rotate": rotate, "shift": shift}
@@ -147,6 +148,9 @@ def open_subject(
 
 def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) -> nn.Module:
     """What `--model` names."""
+    arch = None
+    if names_code(model) and is_own_checkpoint(foreign.get("weights")):  # it knows all that the other options say
+        arch, model = model, str(foreign.pop("weights"))
     if names_code(model):
         torch.manual_seed(seed)
         return open_foreign(model, find_device(device), **foreign)
@@ -155,12 +159,13 @@ def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) 
         raise InputError(f"name the model's class too: --model {model}:Class")
     if given := [name for name, value in foreign.items() if value]:
         option = given[0].replace("_", "-").replace("-args", "-arg")
-        raise InputError(f"--{option} is for --model FILE.py:Class, not for {model}")
+        known = f"{model} says how its model is built and fed; leave out --{option}"
+        raise InputError(known if arch else f"--{option} is for --model FILE.py:Class, not for {model}")
     if model.startswith(PREFIX):
         return HuggingFaceModel(model.removeprefix(PREFIX), arguments or {}).to(find_device(device))
     if Path(model).suffix == ".npz":
         return Recording(model)
-    network = load(model, find_device(device))
+    network = load(model, find_device(device), arch=arch)
     if network.info.get("collapsed"):
         log.warning("%s is a collapsed run: it is hardly better than guessing", model)
     return network

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from routelens.data.batches import Batches
-from routelens.data.dataset import Dataset
+from routelens.data.dataset import Dataset, at_most
 from routelens.data.text import Texts
 from routelens.errors import InputError, first_line
 from routelens.progress import track
@@ -95,8 +96,8 @@ def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def read_batches(given: Any) -> Iterator[Batch]:
     """`given` is a data set, batches, or one batch. It is read once."""
-    if isinstance(given, Batch):
-        yield given
+    if isinstance(given, Batch) or (isinstance(given, list) and given and isinstance(given[0], Batch)):
+        yield from given if isinstance(given, list) else [given]
         return
     batches, seen = _iterable(given), 0
     dataset, texts, labels_of = dataset_behind(batches), dataset_behind(batches, Texts), LabelReader()
@@ -120,6 +121,26 @@ def read_batches(given: Any) -> Iterator[Batch]:
             yield Batch(torch.tensor(rows), tensor, labels_of(labels, size), fields, dataset, texts)
     if not seen:
         raise InputError("there are no images or texts to analyse")
+
+
+def first_batches(given: Any, examples: int | None) -> list[Batch]:
+    """Copies of the first `examples`, or of all. A loader's own generator is left where it was."""
+    if isinstance(whole := _iterable(given), Batches) and whole is not given:  # a data set may be sorted by class
+        given = Batches(given, rows=at_most(whole.rows, examples))
+    if isinstance(given, torch_data.DataLoader):  # with persistent workers, it would share one iterator with training
+        given = copy(given)
+        given._iterator = None
+    generators = {getattr(each, "generator", None) for each in (given, getattr(given, "sampler", None))}
+    states = {each: each.get_state() for each in generators if isinstance(each, torch.Generator)}
+    kept: list[Batch] = []
+    for batch in read_batches(given):
+        room = len(batch) if examples is None else examples - sum(map(len, kept))
+        kept.append(batch.take(torch.arange(min(room, len(batch)))).with_inputs(Tensor.detach))
+        if examples is not None and room <= len(batch):
+            break
+    for generator, state in states.items():
+        generator.set_state(state)
+    return kept
 
 
 def dataset_behind(batches: Any, kind: type = Dataset) -> Any:

@@ -103,7 +103,15 @@ class Moves:
 def _moved(images: Tensor, radians: Tensor, pixels: Tensor) -> Tensor:
     """Rotate about the centre, then shift by `pixels` [batch, (right, down)]."""
     cos, sin = radians.cos(), radians.sin()
-    turn = torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2)
+    return warped(images, torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2), pixels)
+
+
+def warped(images: Tensor, back: Tensor, pixels: Tensor) -> Tensor:
+    """Apply the inverse of the matrices `back` [batch, 2, 2] about the centre, then shift by `pixels` [batch, 2]."""
+    rows, columns = images.shape[-2:]
     # affine_grid maps each output pixel back to its source, in units of half a side.
-    back = torch.cat([turn, -turn @ (2 * pixels / images.shape[-1]).unsqueeze(-1)], 2)
+    if rows != columns:
+        back = back * back.new_tensor([[1, rows / columns], [columns / rows, 1]])
+    shifts = torch.stack([2 * pixels[:, 0] / columns, 2 * pixels[:, 1] / rows], 1)
+    back = torch.cat([back, -back @ shifts.unsqueeze(-1)], 2)
     return grid_sample(images, affine_grid(back, list(images.shape), align_corners=False), align_corners=False)

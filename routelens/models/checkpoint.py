@@ -3,6 +3,7 @@
 import io
 import pickle
 import zipfile
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,8 @@ from routelens.devices import find_device
 from routelens.errors import InputError, first_line
 from routelens.files import replacing
 from routelens.models.inputs import Task
-from routelens.models.layers import capsule_layers
-from routelens.models.network import Network
-from routelens.models.registry import build
+from routelens.models.layers import routing_holders
+from routelens.models.network import Network, network_of
 from routelens.models.wrapping import unwrapped
 from routelens.routing import Routing
 
@@ -26,9 +26,12 @@ FORMAT, FORMAT_VERSION = "routelens checkpoint", 1
 
 def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
     """Write a built-in model so that `load` can rebuild it. A file at `path` stays until this one is whole."""
-    model = unwrapped(model)
-    if not isinstance(model, Network):
-        raise InputError(f"only built-in models have checkpoints; save a {type(model).__name__}'s state_dict() instead")
+    if (network := network_of(model)) is None:
+        kind = type(unwrapped(model)).__name__
+        raise InputError(
+            f"only built-in models and those of `train` have checkpoints; save a {kind}'s state_dict() instead"
+        )
+    model = network
     contents = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -46,7 +49,7 @@ def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
 
 def _routing_now(model: Network) -> dict[str, Any]:
     """How the layers route at this moment, which inside `rerouted` is not how they were built."""
-    plans = {name: layer.routing.described() for name, layer in capsule_layers(model).items()}
+    plans = {name: layer.routing.described() for name, layer in routing_holders(model).items()}
     built = Routing(**model.info["routing"]).described()
     changed = {name: plan for name, plan in plans.items() if plan != built}
     return {"rerouted": changed} if changed or "rerouted" in model.info else {}
@@ -92,17 +95,17 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return contents
 
 
-def load(path: str | Path, device: str | torch.device = "cpu") -> Network:
-    """The model that a checkpoint describes, in evaluation mode."""
-    contents = read_checkpoint(Path(path))
+def load(path: Path, device: str | torch.device, build: Callable[[dict[str, Any], Task, Routing], Network]) -> Network:
+    """The model that `build` makes of a checkpoint's description, with its weights, in evaluation mode."""
+    contents = read_checkpoint(path)
     try:
         info = contents["info"]
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use up
-            model = build(info["arch"], Task(**contents["task"]), Routing(**info["routing"]), **info["options"])
+            model = build(info, Task(**contents["task"]), Routing(**info["routing"]))
+        model.info, model.checkpoint = info, str(path)
         model.load_state_dict(contents["weights"])
         for name, plan in info.get("rerouted", {}).items():
-            capsule_layers(model)[name].routing = Routing(**plan)
+            routing_holders(model)[name].routing = Routing(**plan)
     except (LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(f"{path} does not fit the model that it describes ({error!r:.200})") from error
-    model.info, model.checkpoint = info, str(path)
     return model.to(find_device(device)).eval()

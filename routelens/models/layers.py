@@ -176,13 +176,18 @@ def soften_first_links(stages: Iterable[nn.Module]) -> None:
                 nn.init.constant_(layer.learned.get_parameter("noise_shift"), 2.0)
 
 
+def routing_holders(model: nn.Module) -> dict[str, Any]:
+    """The capsule layers, and whatever else runs by a plan in its `routing`."""
+    return {name: x for name, x in model.named_modules() if isinstance(getattr(x, "routing", None), Routing)}
+
+
 @contextmanager
 def rerouted(model: nn.Module, **changes: Any) -> Iterator[None]:
     """Route otherwise for a while, in a model or one layer: `with rerouted(model, iterations=10): ...`.
 
     The `changes` are fields of `Routing`.
     """
-    before = {layer: layer.routing for layer in capsule_layers(model).values()}
+    before = {layer: layer.routing for layer in routing_holders(model).values()}
     if changes and not before:
         raise InputError(
             f"{type(model).__name__} has no routelens capsule layer, so it cannot take {', '.join(changes)}; "

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from routelens.models.inputs import Prepare, Task
 from routelens.models.layers import CapsuleLayer
+from routelens.models.wrapping import wrappings
 from routelens.routing import RoutingResult
 
 
@@ -78,6 +79,10 @@ class Network(nn.Module):
         layers = ", ".join(self.stage_names) or "none"
         return f"<Network {self.info.get('arch', '')}: {weights:,} parameters; routed layers: {layers}>"
 
+    @property
+    def is_routed(self) -> bool:
+        return bool(self.stage_names)
+
     def forward(self, images: Tensor) -> Tensor:
         return self.run(images).scores
 
@@ -99,3 +104,8 @@ class Network(nn.Module):
 
     def read_scores(self, last: Any, routed: dict[str, RoutingResult]) -> Tensor:
         return self.readout(last)
+
+
+def network_of(model: nn.Module) -> Network | None:
+    """The model, or one of the wrappers around it, if that is a `Network`."""
+    return next((each for each in wrappings(model) if isinstance(each, Network)), None)

@@ -9,10 +9,21 @@ class Wrapper(nn.Module):
     module: nn.Module
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
+def wrappings(model: nn.Module) -> list[nn.Module]:
+    """From the outermost wrapper to the model itself."""
     if isinstance(model, Wrapper | nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+        return [model, *wrappings(model.module)]
+    return [model, *wrappings(model.get_submodule("_orig_mod"))] if "_orig_mod" in model._modules else [model]
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return wrappings(model)[-1]
+
+
+def undistributed(model: nn.Module) -> nn.Module:
+    """A distributed model's forward pass waits for the other processes, which may not be looking at it."""
+    distributed = [each for each in wrappings(model) if isinstance(each, nn.parallel.DistributedDataParallel)]
+    return distributed[-1].module if distributed else model
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

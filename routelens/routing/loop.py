@@ -25,7 +25,7 @@ def iterate(plan: Routing, router: Router, votes: Votes, activations: Tensor | N
         logits = None if baseline else router.first_logits(children, parents)
         all_links, all_parents = [], []
         for step in range(plan.iterations):
-            links = _edited(plan, _baseline_links(plan, votes) if logits is None else router.links(logits), step)
+            links = _edited(plan, baseline_links(plan, votes) if logits is None else router.links(logits), step)
             parents = router.combine(children, links, parents)
             all_links.append(links)
             all_parents.append(parents)
@@ -55,7 +55,7 @@ def _edited(plan: Routing, links: Tensor, step: int) -> Tensor:
     return links.detach() if plan.detach_links else links
 
 
-def _baseline_links(plan: Routing, votes: Votes) -> Tensor:
+def baseline_links(plan: Routing, votes: Votes) -> Tensor:
     """P2's links that are never updated. The random ones are drawn on every call and not renormalised."""
     links = votes.filled(1 / votes.shape[-2] if plan.link_scale is None else plan.link_scale)
     return links if plan.links == "uniform" else links * (0.8 + 0.4 * torch.rand_like(links))

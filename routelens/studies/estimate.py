@@ -19,7 +19,7 @@ from routelens.training.setup import ARCHITECTURE_OPTIONS, Rows, new_model
 from routelens.training.step import Stepper
 
 CPU_BATCH = 8  # on images, a CPU's time is near enough in proportion to the batch; a GPU's is not
-COSTLY = ("arch", "size", "router", "iters", "links", "precision", *ARCHITECTURE_OPTIONS)
+COSTLY = ("arch", "model_arg", "size", "router", "iters", "links", "precision", *ARCHITECTURE_OPTIONS)
 
 
 def list_runs(plans: list[Plan], device: torch.device) -> pd.DataFrame:

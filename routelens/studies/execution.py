@@ -14,12 +14,13 @@ import torch
 from routelens.errors import InputError, JobError, first_line
 from routelens.files import sole_writer, write_text
 from routelens.kernels.memory import keep_freed_memory
-from routelens.models.checkpoint import load, read_checkpoint
+from routelens.models.checkpoint import read_checkpoint
 from routelens.studies.measuring import accuracies_under, measure
 from routelens.studies.runs import Run
+from routelens.training.own_model import load
 from routelens.training.setup import split_data
 from routelens.training.train import train
-from routelens.user_code import run_plugins
+from routelens.user_code import names_code, run_plugins
 
 PRETRAINED = "pretrained.pt"
 
@@ -58,6 +59,8 @@ class Job:
             read_checkpoint(out)
             return
         settings = asdict(run.settings)
+        if names_code(run.settings.arch):
+            del settings["iters"]  # it is only the default, and such a model has a count of its own
         if run.pretraining:
             settings["init_from"] = out.with_name(PRETRAINED)
             self._train(run.pretraining, settings["init_from"])
@@ -65,13 +68,13 @@ class Job:
         train(out, device=self.device, overwrite=True, also_record=also_record, **settings)
 
     def _measure(self) -> None:
-        model = load(self.run.checkpoint, self.device)
+        model = load(self.run.checkpoint, self.device, arch=self.run.settings.arch)
         training, scored = split_data(self.run.settings, self.run.data)
-        earlier = [load(self.run.checkpoint.with_name(PRETRAINED))] if self.run.pretraining else []
+        earlier = [read_checkpoint(self.run.checkpoint.with_name(PRETRAINED))["info"]] if self.run.pretraining else []
         about = {
             "collapsed": model.info["collapsed"],
             "train_images": len(training.rows),
-            "steps": sum(each.info["history"][-1]["step"] for each in [*earlier, model]),
+            "steps": sum(each["history"][-1]["step"] for each in [*earlier, model.info]),
             "size": model.task.size if model.task.inputs == "images" else None,
         }
         for measurement in self.run.measurements.values():

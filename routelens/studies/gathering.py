@@ -14,7 +14,7 @@ from routelens.studies.results import RUNS, write_about
 from routelens.studies.study import bundled_folder
 from routelens.studies.summary import ROW
 
-OPTIONAL = ("summary", "differences", "polarization", "agreement_history", "face_pair")
+OPTIONAL = ("summary", "differences", "polarization", "agreement_history", "training", "face_pair")
 
 
 def publish(plan: Plan, out: Path) -> Path:
@@ -101,9 +101,16 @@ def _write_figure_data(plan: Plan, results: list[dict[str, Any]], folder: Path) 
             for name, table in histograms.items()
         )
         write_csv(pd.concat(named), folder / "polarization.csv")
-    histories = [result["history"] for result in shown.values() if result["history"]]
+    histories = [result["history"] for result in shown.values() if "both" in result["history"][0]]
     if "agreement" in plan.study.figures and histories:
         write_csv(pd.DataFrame(histories[0]), folder / "agreement_history.csv")
+    seeds = {
+        (" ".join(filter(None, (cell.model, cell.variant))), run.settings.seed): pd.DataFrame(result["history"])
+        for (cell, run, _), result in zip(plan.rows, results, strict=True)
+        if result and "training" in plan.study.figures
+    }
+    if seeds:
+        write_csv(pd.concat(seeds, names=["run", "seed"]).reset_index(["run", "seed"]), folder / "training.csv")
     if "face" in plan.study.figures and plan.rows and (swapped := plan.rows[0][2].swapped):
         from routelens.studies.faces import write_example
 

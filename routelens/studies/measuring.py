@@ -11,7 +11,7 @@ from routelens.analyses.runner import analyze
 from routelens.data.batches import Batches
 from routelens.data.dataset import at_most
 from routelens.data.sources import load_data
-from routelens.models import Network, rerouted
+from routelens.models import Network, capsule_layers, rerouted
 from routelens.studies.metrics import find_metric
 from routelens.studies.runs import Measurement, digest
 from routelens.training.setup import Rows
@@ -26,7 +26,8 @@ def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -
     analyses: dict[str, Any] = {each.analysis: each.analysis for each in metrics.values() if each.analysis}
     analyses |= {"scores": ClassScores} | ({"histograms": "polarization"} if measurement.polarization else {})
     with _routed_as_in(test, model):
-        results = analyze(model, batches, analyses, {"histograms": HISTOGRAM_COUNTS}, seed=seed, skip=True)
+        counts: dict[str, Any] = dict.fromkeys(analyses, _count(test, model)) | {"histograms": HISTOGRAM_COUNTS}
+        results = analyze(model, batches, analyses, counts, seed=seed, skip=True)
         values = {name: each.of(results[each.analysis]) for name, each in metrics.items() if each.analysis in results}
         if measurement.swapped:
             from routelens.studies.faces import face_metrics  # late: only face studies need an image decoder
@@ -48,7 +49,7 @@ def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -
     if "histograms" in results:
         result["polarization"] = results["histograms"].table.to_dict("list")
     result["metrics"] = {name: float(values[name]) for name in measurement.metrics if name in values}
-    return result | {"history": model.info["history"] if model.info["settings"]["record_agreement"] else []}
+    return result | {"history": model.info["history"]}
 
 
 def accuracies_under(tests: list[dict[str, Any]], seed: int, model: Network, scored: Rows) -> dict[str, float]:
@@ -56,7 +57,7 @@ def accuracies_under(tests: list[dict[str, Any]], seed: int, model: Network, sco
     columns = {}
     for test in tests:
         with _routed_as_in(test, model):
-            results = analyze(model, _batches(model, scored, test), "evaluate", seed=seed)
+            results = analyze(model, _batches(model, scored, test), "evaluate", _count(test, model), seed=seed)
         columns[_history_column(test)] = float(results["evaluate"].table.accuracy.item())
     return columns
 
@@ -84,5 +85,10 @@ def _batches(model: Network, scored: Rows, test: dict[str, Any]) -> Batches:
 
 def _routed_as_in(test: dict[str, Any], model: Network) -> AbstractContextManager[None]:
     """A CNN among the models is measured as it is."""
-    changes = {name: test[name] for name in ("router", "links", "iters") if name in test and model.stage_names}
-    return rerouted(model, **changes)
+    settable = ["router", "links", *["iters"] * bool(capsule_layers(model))] if model.is_routed else []
+    return rerouted(model, **{name: test[name] for name in settable if name in test})
+
+
+def _count(test: dict[str, Any], model: Network) -> int | None:
+    """For `analyze`, which can also set the count of routing that is not ours."""
+    return test.get("iters") if model.is_routed else None

@@ -19,11 +19,19 @@ class Metric:
     over_layers: str = "mean"
 
     def of(self, result: Result) -> float:
+        if "/" in self.column:
+            if self.column not in (numbers := result.numbers()):
+                raise unknown(f"number of {self.analysis}", self.column, numbers)
+            return numbers[self.column] * self.scale
         table = result.analysis.overview(result.table)
         column = self.column or next(iter(result.numbers()), "").partition("/")[0]
         if column not in table.select_dtypes("number"):
             raise unknown(f"column of {self.analysis}", column, table.select_dtypes("number"))
-        return float(table[column].agg(self.over_layers)) * (100 if self.label.endswith("(%)") else 1)
+        return float(table[column].agg(self.over_layers)) * self.scale
+
+    @property
+    def scale(self) -> int:
+        return 100 if self.label.endswith("(%)") else 1
 
 
 METRICS = {
@@ -51,7 +59,7 @@ FACE_METRICS = {"intact", "swapped", "fall", "auroc"}
 
 
 def find_metric(name: str) -> Metric:
-    """A named metric, an analysis, or ANALYSIS.COLUMN."""
+    """A named metric, an analysis, ANALYSIS.COLUMN, or ANALYSIS.COLUMN/ROW for some of its rows."""
     if name in METRICS:
         return METRICS[name]
     from routelens.analyses.analysis import analysis_names  # late: it imports torch
@@ -59,4 +67,6 @@ def find_metric(name: str) -> Metric:
     analysis, _, column = name.partition(".")
     if analysis not in analysis_names():
         raise unknown("metric", name, {*METRICS, *analysis_names()})
-    return Metric(name, analysis, column)
+    measure, *row = column.split("/")
+    label = f"{measure}, {' '.join(row)}{' (%)' * (measure == 'accuracy')}" if row else name
+    return Metric(label, analysis, column)

@@ -16,16 +16,19 @@ from routelens.files import write_text
 from routelens.studies.figure import plot_face_pair, plot_study
 from routelens.studies.results import StudyResults, load_results, read_about
 from routelens.studies.tables import latex, markdown
+from routelens.training.figure import plot_training
 
 PLOTS = {
     "polarization": plot_polarization,
     "entropy": plot_entropy,
     "agreement": plot_agreement,
     "agreement_history": plot_agreement_history,
+    "training": plot_training,
     "compositionality": plot_compositionality,
     "arrangement": plot_arrangement,
 }
 TEXT_COLUMNS = ["layer", "model", "data", "group", "label", "measure", "control", "face_class", "held_out", "placement"]
+TEXT_COLUMNS += ["run"]
 
 
 def draw(folder: Path) -> list[Path]:
@@ -36,8 +39,12 @@ def draw(folder: Path) -> list[Path]:
         for name, plot in PLOTS.items():
             if (path := folder / f"{name}.csv").exists():
                 table = read_csv(path, maybe_text=TEXT_COLUMNS, other_text=False)
-                one_run = " The first seed and test of each model." * ("metrics" in about)
-                written += save_figure(plot(table, about["caption"] + one_run), folder / name)
+                seeds = (
+                    " Means over seeds, with 95% intervals."
+                    if "seed" in table
+                    else " The first seed and test of each model."
+                )
+                written += save_figure(plot(table, about["caption"] + seeds * ("metrics" in about)), folder / name)
         if (path := folder / "face_pair.npy").exists():
             written += save_figure(plot_face_pair(np.load(path), about["caption"]), folder / "face_pair")
     except InputError:
@@ -50,7 +57,9 @@ def draw(folder: Path) -> list[Path]:
 def _draw_study(results: StudyResults, folder: Path) -> list[Path]:
     written = [
         write_text(folder / "table.md", markdown(results.summary, results.about, results.differences)),
-        write_text(folder / "table.tex", latex(results.summary, results.about, results.differences)),
+        write_text(
+            folder / "table.tex", latex(results.summary, results.about, results.differences, folder.resolve().name)
+        ),
     ]
     if results.differences is not None:
         written.append(write_csv(results.differences, folder / "differences.csv"))

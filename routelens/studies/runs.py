@@ -15,7 +15,7 @@ from routelens.routing.router import BASELINES, find_router, is_built_in
 from routelens.settings import Settings
 from routelens.studies.study import Cell
 from routelens.training.setup import completed, routing_of
-from routelens.user_code import source_digest
+from routelens.user_code import names_code, short_name, source_digest, source_file
 
 PACKAGE = Path(routelens.__file__).parent
 TRAINING_CODE = ("data", "kernels", "models", "routing", "training")
@@ -147,6 +147,8 @@ class Runs:
         settings = replace(settings, router=routing.router, links=routing.links)
         code = self.training_code + self.router_code(routing.router)
         known_by = asdict(settings) | {"data": self.data_digest(data)}
+        if names_code(settings.arch):
+            known_by["arch"] = [short_name(settings.arch), source_digest([source_file(settings.arch)])]
         if not reads_history:
             del known_by["record_limit"]  # it changes no weight
         key = digest([known_by, pretraining and pretraining.folder.name, routelens.__version__, code, tests])

@@ -19,7 +19,7 @@ STUDY_KEYS = {
     **dict.fromkeys(["settings", "models", "variants", "tests"], dict),
     "images": int,
 }
-FIGURES = ("polarization", "agreement", "face")
+FIGURES = ("polarization", "agreement", "training", "face")
 # Enough to show that every run and measurement works. The sample stands in, so it has its own mean and std.
 SMOKE: dict[str, Any] = {"steps": 2, "batch_size": 4, "limit": 32, "record_every": 2, "seeds": 1, "test": {"limit": 8}}
 SMOKE |= {"mean": [], "std": []}

@@ -8,11 +8,8 @@ import numpy as np
 import pandas as pd
 
 from routelens.analyses.agreement import SHARES
-from routelens.analyses.analysis import ANALYSES, Analysis, find_analysis
-from routelens.analyses.catalogue import built_in_analyses
-from routelens.analyses.measures import is_dead
+from routelens.analyses.analysis import Analysis, find_analysis, users_analyses
 from routelens.analyses.runner import analyze
-from routelens.analyses.sums import SumsByLayer
 from routelens.capture.adapter import OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.data.batches import Batches
@@ -20,31 +17,28 @@ from routelens.errors import InputError, NotFinite
 from routelens.models import Network
 from routelens.settings import Settings
 from routelens.training.losses import task_loss
+from routelens.training.probes import DeadCapsules
 
 log = logging.getLogger("routelens")
 
 
 class Progress(Analysis):
-    """The task loss and the accuracy, and each layer's share of dead capsules."""
+    """The task loss and the accuracy."""
 
     needs = frozenset([OUTPUTS])
 
     def __init__(self, loss: str, scores_are_lengths: bool) -> None:
         self.loss_name, self.scores_are_lengths = loss, scores_are_lengths
-        self.examples, self.loss, self.correct, self.layers = 0, 0.0, 0, SumsByLayer()
+        self.examples, self.loss, self.correct = 0, 0.0, 0
 
     def update(self, batch: CapturedBatch) -> None:
         self.examples += len(batch)
         self.correct += int(batch.correct.sum())
         loss = task_loss(self.loss_name, batch.scores, batch.required_labels(), self.scores_are_lengths)
         self.loss += len(batch) * float(loss)
-        for name, layer in batch.trace.items():
-            assert layer.activations is not None
-            self.layers[name].add_moments("activations", layer.activations)
 
     def table(self) -> pd.DataFrame:
-        dead = {f"dead/{name}": float(is_dead(sums).double().mean()) for name, sums in self.layers.items()}
-        return pd.DataFrame([{"loss": self.loss / self.examples, "accuracy": self.correct / self.examples, **dead}])
+        return pd.DataFrame([{"loss": self.loss / self.examples, "accuracy": self.correct / self.examples}])
 
 
 class HistoryRows:
@@ -52,8 +46,7 @@ class HistoryRows:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        of_user = [name for name in ANALYSES if name not in built_in_analyses()]
-        self.further = {f"{name}.": find_analysis(name) for name in (*settings.record, *of_user)}
+        self.further = {f"{name}.": find_analysis(name) for name in (*settings.record, *users_analyses())}
 
     def measure(self, model: Network, batches: Batches) -> dict[str, float]:
         try:
@@ -68,17 +61,15 @@ class HistoryRows:
             return self.measure(model, batches)
 
     def _row(self, model: Network, batches: Batches) -> dict[str, float]:
-        own = ["entropy"] * bool(model.stage_names) + ["agreement"] * self.settings.record_agreement
+        own = ["entropy"] * model.is_routed + ["agreement"] * self.settings.record_agreement
         progress = Progress(self.settings.loss, model.scores_are_lengths)
         analyses: dict[str, Any] = {"progress": progress, **{name: name for name in own}, **self.further}
-        results = analyze(model, batches, analyses)
-        measured = results["progress"].table.drop(columns="iterations").iloc[0].to_dict()
-        row = {name: measured.pop(name) for name in ("loss", "accuracy")}
+        results = analyze(model, batches, analyses | {"dead": DeadCapsules})
+        row = results["progress"].table[["loss", "accuracy"]].iloc[0].to_dict()
         if "entropy" in results:
-            table = results["entropy"].table
-            row["entropy_sum"] = float(table.entropy_sum.iloc[0])
-            row |= dict(zip("entropy/" + table.layer, table.entropy.tolist(), strict=True))
-        row |= measured
+            row["entropy_sum"] = float(results["entropy"].table.entropy_sum.iloc[0])
+            row |= results["entropy"].numbers()
+        row |= results["dead"].numbers()
         if "agreement" in results:
             row |= results["agreement"].table[list(SHARES)].iloc[0].to_dict()
         return row | {name + key: value for name in self.further for key, value in results[name].numbers().items()}

@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 import torch
 
 from routelens.data.batches import Batches
-from routelens.data.dataset import at_most
+from routelens.data.dataset import Dataset, at_most
 from routelens.errors import JobError
 from routelens.models import Network
 from routelens.progress import track
 from routelens.training.history import HistoryRows
+from routelens.training.monitor import EXAMPLES, Monitor
+from routelens.training.probes import saturation
 from routelens.training.run_files import RunFiles
 from routelens.training.setup import Rows
 from routelens.training.step import Stepper
@@ -35,6 +37,9 @@ class Loop:
         self.totals = torch.zeros(3, device=self.processes.device)  # of the statistics of the steps since the last row
         self.history: list[dict[str, float]] = self.model.info.setdefault("history", [])
         self.saved_at = -math.inf
+        # Gradients and saturation need the same few examples at every row, which the rest of a row does not.
+        few = Batches(self._tested(), rows=at_most(scored.rows, min(EXAMPLES, self.settings.record_limit or EXAMPLES)))
+        self.monitor = Monitor(self.model, few, analyses="gradients") if self.model.is_routed else None
 
     def run(self, resume_from: dict[str, Any] | None) -> None:
         self.model.train()
@@ -42,7 +47,7 @@ class Loop:
             self._restore(resume_from)
             log.info("Resuming at step %d of %d", self.step, self.schedule.steps)
         else:
-            self._record_and_save(recording=self.settings.record_agreement)
+            self._record_and_save(recording=self.settings.record_agreement or self.settings.keep_checkpoints)
         every = self.settings.record_every or self.schedule.steps_per_epoch
         shown: Callable[..., Any] = track if self.processes.leads else lambda steps, _: steps
         while self.step < self.schedule.steps:
@@ -54,6 +59,15 @@ class Loop:
                 if self.step % CHECK_EVERY == 0 and self.step < end:
                     self._record_and_save(recording=False)
             self._record_and_save(recording=True)
+        for row, more in zip(self.history[::-1], saturation(self._parents)[::-1], strict=False):
+            row |= more
+
+    @property
+    def _parents(self) -> list[dict[str, torch.Tensor]]:
+        return self.monitor.parents if self.monitor else []
+
+    def _tested(self) -> Dataset:
+        return self.model.task.tested_on(self.scored.dataset, self.settings.test_rotate, self.settings.test_shift)
 
     def _record_and_save(self, recording: bool) -> None:
         tensors = [self.totals, *self.model.state_dict().values()]
@@ -70,16 +84,16 @@ class Loop:
                 "step": self.step,
                 "totals": self.totals,
                 "optimizer": self.stepper.optimizer.state_dict(),
+                "parents": self._parents,
             }
             self.files.save_progress(self.model, state)
             self.saved_at = time.monotonic()
 
     def _record(self) -> bool:
         """Add a row to the history. False if the model's test loss is not finite."""
-        settings, task = self.settings, self.model.task
+        settings = self.settings
         rows = at_most(self.scored.rows, settings.record_limit if self.step < self.schedule.steps else None)
-        dataset = task.tested_on(self.scored.dataset, settings.test_rotate, settings.test_shift)
-        measured = self.rows.measure(self.model, Batches(dataset, rows=rows))
+        measured = self.rows.measure(self.model, Batches(self._tested(), rows=rows))
         if not math.isfinite(measured["loss"]):
             return False
         steps_since = self.step - (self.history[-1]["step"] if self.history else 0)
@@ -92,9 +106,12 @@ class Loop:
             "train_loss": train_loss,
             "train_accuracy": train_accuracy,
             **measured,
+            **(self.monitor.look(self.step) if self.monitor else {}),
             **(self.also_record(self.model, self.scored) if self.also_record else {}),
         }
         self.history.append(row)
+        if settings.keep_checkpoints:
+            self.files.keep(self.model, self.step)
         entropy = f", entropy {row['entropy_sum']:.3f}" if "entropy_sum" in row else ""
         split = "validation" if settings.validation else "test"
         log.info(
@@ -112,6 +129,7 @@ class Loop:
         self.stepper.optimizer.load_state_dict(saved["progress"]["optimizer"])
         self.history[:] = saved["info"]["history"]
         self.step = saved["progress"]["step"]
+        self._parents[:] = saved["progress"].get("parents", [])
         self.totals.copy_(saved["progress"]["totals"])
 
     def _stop_at_nan(self) -> NoReturn:

@@ -1,5 +1,6 @@
 """The files of one run. Its checkpoint appears only when training ends, so a failed run replaces nothing."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,13 +34,20 @@ class RunFiles:
     def history(self) -> Path:
         return self.beside("history.csv")
 
+    @property
+    def steps(self) -> Path:
+        """The folder of the checkpoints that were kept on the way."""
+        return self.beside("steps")
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         if self.checkpoint.is_dir():
             raise InputError(f"{self.checkpoint} is a folder; give a file, such as {self.checkpoint / 'ckpt.pt'}")
         with sole_writer(self.checkpoint):
-            if self.checkpoint.exists() and not self.overwrite:
-                raise InputError(f"{self.checkpoint} exists; choose another --out, or give --overwrite to replace it")
+            # Kept checkpoints beside an unfinished run are its own, put there just before it was killed.
+            kept = [] if self.progress.exists() else _kept_in(self.steps)
+            if (taken := [self.checkpoint] * self.checkpoint.exists() + kept) and not self.overwrite:
+                raise InputError(f"{taken[0]} exists; choose another --out, or give --overwrite to replace it")
             for path in (self.checkpoint, self.progress):
                 remove_leftovers(path)
             yield
@@ -68,17 +76,32 @@ class RunFiles:
         if model.info["history"]:
             write_csv(pd.DataFrame(model.info["history"]), self.beside("partial.history.csv"))
 
+    def keep(self, model: Network, step: int) -> None:
+        for earlier in _kept_in(self.beside("partial.steps")) if step == 0 else ():
+            earlier.unlink()
+        save(model, self.beside("partial.steps") / f"step{step:07}.pt")
+
     def finish(self, model: Network) -> None:
+        keeps, new = model.info["settings"]["keep_checkpoints"], _kept_in(self.beside("partial.steps"))
+        for earlier in _kept_in(self.steps) if new or not keeps else ():
+            earlier.unlink()
+        if keeps and new:
+            shutil.copytree(new[0].parent, self.steps, dirs_exist_ok=True)
+        shutil.rmtree(self.beside("partial.steps"), ignore_errors=True)
         write_csv(pd.DataFrame(model.info["history"]), self.history)
         save(model, self.checkpoint)  # last, since a run that has its checkpoint is not resumed
         self.beside("partial.history.csv").unlink(missing_ok=True)
         self.progress.unlink()
 
 
+def _kept_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"step{'[0-9]' * 7}*.pt"))
+
+
 def _identity(info: dict[str, Any]) -> dict[str, Any]:
     """What must be the same for a run to resume. Where its files lie does not count."""
     settings = info["settings"]
-    code = {"the code of its router": info["router_digest"]} if "router_digest" in info else {}
+    code = {f"the code of its {part}": info[key] for part in ("router", "model") if (key := f"{part}_digest") in info}
     return (
         settings
         | code

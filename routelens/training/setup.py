@@ -16,9 +16,11 @@ from routelens.data.transforms import unit_range
 from routelens.errors import InputError
 from routelens.models import Network, Task, build
 from routelens.models.checkpoint import read_checkpoint
-from routelens.models.registry import find_architecture
+from routelens.models.registry import Architecture, find_architecture
 from routelens.routing import Routing
 from routelens.settings import FIELDS, Settings
+from routelens.training.own_model import build_own
+from routelens.user_code import find_name, names_code, source_file
 
 log = logging.getLogger("routelens")
 ARCHITECTURE_OPTIONS = ("stem", "capsule_layers", "regroup", "decoder", "class_gain", "readout")
@@ -35,7 +37,7 @@ class Rows:
 
 def complete(asked: dict[str, Any], data_dir: str | Path | None) -> tuple[Settings, FoundData]:
     plain = Settings(**asked)
-    find_architecture(plain.arch)  # refuse wrong names before any download
+    (find_name if names_code(plain.arch) else find_architecture)(plain.arch)  # refuse wrong names before any download
     routing_of(plain)
     for name in plain.record:
         find_analysis(name)
@@ -47,12 +49,24 @@ def completed(asked: dict[str, Any], data: FoundData) -> Settings:
     """Fill what was not asked for from the data set's defaults, then the architecture's, then our own."""
     plain = Settings(**asked)
     of_router: dict[str, Any] = {"detach_links": routing_of(plain).router_class.trains_detached}
-    architecture = find_architecture(plain.arch)
+    architecture = _of_own_model(plain, asked) if names_code(plain.arch) else find_architecture(plain.arch)
+    if plain.model_arg and not names_code(plain.arch):
+        raise InputError(f"model_arg is for a model of your own, as FILE.py:Class, not for {plain.arch}")
     settings = Settings(**of_router | architecture.defaults | data.defaults | asked)
+    if names_code(plain.arch):
+        settings = replace(settings, arch=f"{source_file(plain.arch)}:{plain.arch.rpartition(':')[2]}")
     settings = replace(settings, router_option=architecture.router_options.get(plain.router, {}) | plain.router_option)
     if settings.entropy_mix == "blend" and settings.entropy_weight >= 1:
         raise InputError("an entropy_weight of 1 or more leaves no task loss; lower it, or set entropy_mix to add")
     return settings
+
+
+def _of_own_model(plain: Settings, asked: dict[str, Any]) -> Architecture:
+    unusable = [name for name in ARCHITECTURE_OPTIONS if getattr(plain, name) != FIELDS[name].default]
+    unusable += ["iters"] * ("iters" in asked) + ["router_option"] * bool(plain.router_option)
+    if unusable := unusable + ["router"] * (routing_of(plain).router != Settings.router):
+        raise InputError(f"{plain.arch} takes no setting {unusable[0]}; give its constructor a model_arg instead")
+    return Architecture(build_own, 1, {"compile": "off"}, {}, "")
 
 
 def routing_of(settings: Settings) -> Routing:
@@ -75,7 +89,7 @@ def idle_settings(settings: Settings, model: Network) -> list[str]:
         "reconstruction_weight": (settings.decoder, "the decoder"),
         "entropy_weight": (routed and not settings.detach_links, "routed links that are not detached"),
         **dict.fromkeys(["lr_drops", "lr_decay"], (settings.lr_schedule == "steps", "lr_schedule steps")),
-        **dict.fromkeys(["router", "iters", "links"], (bool(model.stage_names), "a capsule network")),
+        **dict.fromkeys(["router", "iters", "links"], (model.is_routed, "a capsule network")),
     }
     return [
         f"{name} has no effect: it needs {need}"
@@ -116,11 +130,16 @@ def new_model(settings: Settings, training: Rows) -> Network:
     options = {name: getattr(settings, name) for name in ARCHITECTURE_OPTIONS}
     chosen = {name: value for name, value in options.items() if value != FIELDS[name].default}
     torch.manual_seed(settings.seed)
-    model = build(settings.arch, _task(settings, training), routing_of(settings), **chosen)
+    model: Network
+    if names_code(settings.arch):
+        model = build_own(settings.arch, _task(settings, training), routing_of(settings), settings.model_arg)
+        model.shows_links = bool(settings.entropy_weight)
+    else:
+        model = build(settings.arch, _task(settings, training), routing_of(settings), **chosen)
     for name in () if training.dataset.holds_images else IMAGE_SETTINGS:
         if getattr(settings, name) != getattr(Settings(), name):
             raise InputError(f"{name} is for images, and {training.dataset.name} holds sets of parts")
-    if not model.stage_names and (settings.entropy_weight or settings.record_agreement):
+    if not model.is_routed and (settings.entropy_weight or settings.record_agreement):
         raise InputError(f"{settings.arch} has no routed layer, and so no links for entropy_weight or record_agreement")
     if settings.init_from:
         _start_from(model, Path(settings.init_from))
@@ -135,6 +154,8 @@ def _task(settings: Settings, training: Rows) -> Task:
     sample = unit_range(torch.from_numpy(images[at_most(training.rows, 2**25 // images[0].size + 2)]))
     mean = settings.mean or sample.mean((0, 2, 3)).tolist()
     std = settings.std or sample.std((0, 2, 3)).clamp_min(1e-3).tolist()
+    if names_code(settings.arch):  # such a model gets its images from 0 to 1, as the analyses give them
+        mean, std = settings.mean or [0.0], settings.std or [1.0]
     if not {len(mean), len(std)} <= {1, channels}:
         raise InputError(f"mean and std need one value, or one for each of the data's {channels} channels")
     size = settings.size or max(rows, columns)

@@ -26,7 +26,7 @@ from routelens.training.process_group import ProcessGroup, joined
 from routelens.training.run_files import RunFiles
 from routelens.training.schedules import Schedule
 from routelens.training.step import Stepper
-from routelens.user_code import files_of, source_digest
+from routelens.user_code import files_of, names_code, short_name, source_digest
 
 log = logging.getLogger("routelens")
 LARGE_DATA = 4e9  # bytes of images, beside which memory is scarcer than time
@@ -78,7 +78,7 @@ def _train(
             log.warning(warning)
         log.info(
             "Training %s on %s images for %s steps (%s)",
-            settings.arch,
+            model.info["arch"],
             f"{len(training.rows):,}",
             f"{schedule.steps:,}",
             processes.device,
@@ -97,7 +97,8 @@ def _train(
 
 def _about_run(settings: Settings, data: FoundData, training: setup.Rows, device: torch.device) -> dict[str, Any]:
     """What the checkpoint says of its training. It holds no path that a name can stand for."""
-    kept = asdict(settings) | {"init_from": settings.init_from and Path(settings.init_from).name}
+    arch = short_name(settings.arch) if names_code(settings.arch) else settings.arch
+    kept = asdict(settings) | {"arch": arch, "init_from": settings.init_from and Path(settings.init_from).name}
     digest = training.dataset.digest
     about: dict[str, Any] = {"settings": kept, "data_digest": digest, "versions": _versions(device)}
     if files := files_of(setup.routing_of(settings).router_class):

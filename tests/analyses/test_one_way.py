@@ -16,6 +16,7 @@ from routelens.data.dataset import at_most
 ROWS = at_most(np.arange(600), 14)
 REFERENCE_ROWS = at_most(np.arange(2400), 256)
 NAMES = list(built_in_analyses())
+OPTIONS = {"robustness": {"changes": ["shift", "affine", "noise", "pgd"], "steps": 2}}  # all of it takes too long
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,9 @@ def folder(checkpoint, tmp_path_factory):
 def in_python(name, model, batch_size, by=None, rows=ROWS):
     options = {"reference": routelens.Batches(routelens.load_data("sample", "train"), batch_size, REFERENCE_ROWS)}
     batches = routelens.Batches(routelens.load_data("sample"), batch_size, rows)
-    return routelens.analyze(model, batches, name, by=by, **options if name == "intervene" else {})[name]
+    return routelens.analyze(model, batches, name, by=by, **options if name == "intervene" else OPTIONS.get(name, {}))[
+        name
+    ]
 
 
 def assert_same(found, expected):
@@ -54,7 +57,8 @@ def test_every_model_interface_and_batch_size_gives_the_same_table(name, checkpo
 
     def by_command(*model):
         iters = ["--iters", 3] * find_analysis(name).sweeps
-        assert run_cli("analyze", name, "--model", *model, *iters, "--out", tmp_path) == 0
+        options = [f"--option={key}={value}" for key, value in OPTIONS.get(name, {}).items()]
+        assert run_cli("analyze", name, "--model", *model, *iters, *options, "--out", tmp_path) == 0
         return pd.read_csv(tmp_path / f"{find_analysis(name).file_name}.csv")
 
     data = ["--data", "sample", "--limit", len(ROWS)]
@@ -64,7 +68,7 @@ def test_every_model_interface_and_batch_size_gives_the_same_table(name, checkpo
         assert_same(by_command(checkpoint, *data, "--batch-size", size), expected)
         own = [f"{twins.__file__}:CapsNet", "--weights", folder / "state.pt"]
         assert_same(by_command(*own, *data, "--batch-size", size), expected)
-    if name in ("intervene", "parse-tree"):
+    if name in ("intervene", "parse-tree", "robustness", "gradients"):
         with pytest.raises(routelens.NotApplicable, match="must run the model"):
             in_python(name, routelens.load_trace(trace), 64)
     else:

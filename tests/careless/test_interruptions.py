@@ -110,7 +110,7 @@ def test_two_analyses_of_one_kind_cannot_share_a_folder(checkpoint, capsys):
     with sole_writer(Path("results/entropy")):
         assert "another run is writing" in refusal(capsys, "entropy", "--model", checkpoint)
         assert run_cli("evaluate", "--model", checkpoint, "--limit", 1) == 0
-    assert names_in("results") == ["evaluation.csv"]
+    assert names_in("results") == [".evaluation.files", "evaluation.csv"]
 
 
 def test_a_job_too_large_for_memory(monkeypatch, capsys):

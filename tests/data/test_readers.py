@@ -157,7 +157,8 @@ def test_npz_as_people_save_it(images, labels, classes, tmp_path):
     np.savez(tmp_path / "d.npz", X_train=images, y_train=labels, X_test=images[:2], y_test=labels[:2])
     data = load_data(tmp_path / "d.npz")
     assert np.allclose(data.images * (1 if data.images.dtype == np.uint8 else 255), PIXELS[:2], atol=1e-4)
-    assert (data.labels.tolist(), data.classes) == (LABELS[:2], tuple(classes))
+    own_numbers = [int(classes[place]) if classes.isdecimal() else place for place in LABELS[:2]]
+    assert (data.labels.tolist(), data.classes) == (own_numbers, tuple(classes))
 
 
 def test_npz_without_splits_is_split_once_and_for_all(tmp_path):

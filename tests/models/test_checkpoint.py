@@ -19,7 +19,8 @@ def test_a_checkpoint_rebuilds_its_model(tmp_path):
     assert torch.equal(state, torch.get_rng_state())
     images = torch.rand(2, 1, 12, 12)
     assert torch.equal(loaded(images), model(images))
-    assert (loaded.task, loaded.classes.routing, loaded.training) == (task, routing, False)
+    stated = routelens.Routing("em", 2, options={"inverse_temperature": 0.01, "variance_eps": 0.5})
+    assert (loaded.task, loaded.classes.routing, loaded.training) == (task, stated, False)
 
 
 def test_a_trained_checkpoint_describes_its_run(checkpoint):

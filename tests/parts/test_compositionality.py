@@ -15,12 +15,12 @@ from scipy.special import expit
 from scipy.stats import mannwhitneyu
 
 import routelens
+from routelens import load
 from routelens.analyses.compositionality import compositionality, score_faces, summarise_by_pair
 from routelens.analyses.entropy import entropy
 from routelens.csv_files import write_csv
 from routelens.data.folders import list_folder
 from routelens.errors import InputError
-from routelens.models.checkpoint import load
 from routelens.parts.layout import file_digest, output_path
 from routelens.parts.manifest import manifest_table, read_swapped
 from routelens.parts.photo import PhotoResult

@@ -181,8 +181,10 @@ def test_tables_give_mean_spread_and_counts_and_keep_names_as_text():
     about["rows"] = [[name, "", ""]]
     summary = summarise(runs, about)
     assert r"| a\_b\|\<i\>\\input{x} | 2 | 1 | 1 | 50.00 ± 56.57 |" in markdown(summary, about)
-    assert r"a\_b$|$$<$i$>$\textbackslash{}input\{x\} & 2 & 1 & 1 & 50.00 $\pm$ 56.57" in latex(summary, about)
-    assert r"\caption{100\%." in latex(summary, about)
+    assert r"a\_b$|$$<$i$>$\textbackslash{}input\{x\} & 2 & 1 & 1 & 50.00 $\pm$ 56.57" in latex(
+        summary, about, None, "a"
+    )
+    assert r"\caption{100\%." in latex(summary, about, None, "a")
 
 
 def test_differences_from_a_baseline_are_a_paired_t_interval():
@@ -223,9 +225,9 @@ def test_a_change_of_code_is_a_change_of_run(tmp_path, monkeypatch):
         _, run, measurement = Planner(run_digests.Runs(tmp_path), "quick").plan(study).rows[0]
         return run.folder.name, measurement.key
 
-    first = keys_after_editing("plots/style.py")
+    first = keys_after_editing("drawing.py")
     assert keys_after_editing("routing/routers/new.py") == first
-    measured = keys_after_editing("metrics/entropy.py")
+    measured = keys_after_editing("analyses/entropy.py")
     assert measured[0] == first[0] and measured[1] != first[1]
     assert keys_after_editing("training/losses.py")[0] != first[0]
     assert run_digests.Runs(tmp_path).router_code("dynamic") != run_digests.Runs(tmp_path).router_code("attention")

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from routelens.capture.discover import operations as ops
-from routelens.capture.discover.graph import OpGraph, Unreadable
+from routelens.capture.discover.graph import OpGraph, Span, Unreadable, span_of
 from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.squashes import Squash
 from routelens.capture.discover.steps import Step
+from routelens.capture.discover.sums import WeightedSum
 from routelens.capture.trace import LayerTrace
 
 
@@ -93,13 +94,36 @@ class Layer:
         batch, *rest = ([span for span in group if span] for group in groups)
         return None if any(None in group for group in groups) else Layout.of(batch[0], *rest)
 
+    def poses(self, values: Mapping[int, Tensor]) -> Tensor | None:
+        """The squashed outputs, or else the last weighted sum."""
+        total = self.steps[-1].total
+        node = self.squash.output if self.squash else total.node if total else None
+        layout = None if node is None else self.outputs_at(node)
+        return None if node is None or layout is None else layout.read(values[node].detach())
+
+    def votes(self, values: Mapping[int, Tensor]) -> Tensor | None:
+        """The terms of the last weighted sum, with every link 1."""
+        total, roles = self.steps[-1].total, self.steps[-1].roles
+        if total is None or roles is None or self.is_over_edges:
+            return None
+        again, operands = self._with_links_of_one(total, values), self.graph.nodes[total.node].operands
+        source = total.votes if total.product == total.node else operands[0]
+        terms, letters = again.get(source, values[source]), self.graph.subscripts(total.node)[0][operands.index(source)]
+        strides = {x: span_of(terms.shape, axis).stride for axis, x in enumerate(letters) if terms.shape[axis] > 1}
+        groups = [[roles.batch], *([each] for each in roles.positions), roles.inputs, roles.outputs, roles.pose]
+        layout = Layout(tuple(tuple(Span(x.size, strides.get(x.letter, 0) * x.inner) for x in axis) for axis in groups))
+        return layout.read(terms.detach()) if layout.shape[:-1] == self.layout.shape else None
+
+    def _with_links_of_one(self, total: WeightedSum, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        again = {each: torch.ones_like(values[each]) for each in (total.weights, *total.activations)}
+        for index in total.between:
+            again[index] = self.graph.nodes[index].rerun(lambda each: again.get(each, values[each]).detach())
+        return again
+
     def _vote_sums(self, values: Mapping[int, Tensor]) -> Tensor | None:
         """The last weighted sum again, with every link 1."""
         total = self.steps[-1].total
         layout = self.outputs_at(total.node) if total and total.votes_differ else None
         if total is None or layout is None or self.graph.nodes[total.node].name in ops.PRODUCTS:  # that is one term
             return None
-        again = {each: torch.ones_like(values[each]) for each in (total.weights, *total.activations)}
-        for index in total.between:
-            again[index] = self.graph.nodes[index].rerun(lambda each: again.get(each, values[each]).detach())
-        return layout.read(again[total.node])
+        return layout.read(self._with_links_of_one(total, values)[total.node])

@@ -12,7 +12,11 @@ USUAL_LIMIT = 1000
 @click.command("capture")
 @analysis_options
 @iters_option()
-def command(out: Path, as_json: bool, overwrite: bool, iters: list[int] | None, **inputs: Any) -> None:
+@click.option("--poses", is_flag=True, help="Save each layer's output poses too.")
+@click.option("--votes", is_flag=True, help="Save its votes too, which are many times the size of its links.")
+def command(
+    out: Path, as_json: bool, overwrite: bool, iters: list[int] | None, poses: bool, votes: bool, **inputs: Any
+) -> None:
     """Save every link to trace.npz, which the analyses take as --model.
 
     It reads 1,000 images unless --limit says otherwise.
@@ -27,7 +31,9 @@ def command(out: Path, as_json: bool, overwrite: bool, iters: list[int] | None, 
     subject = open_subject(**inputs, usual_limit=USUAL_LIMIT)
     output = Output.claimed(out, as_json, overwrite)
     with output.saving("trace") as folder:
-        saved = record(subject.model, subject.images, folder / "trace.npz", iters, seed=inputs["seed"])
+        saved = record(
+            subject.model, subject.images, folder / "trace.npz", iters, poses=poses, votes=votes, seed=inputs["seed"]
+        )
         layers = pd.DataFrame(
             {
                 "layer": name,

@@ -41,8 +41,8 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
 
     from routelens.capture.opening import adapter_for
     from routelens.checks import check
-    from routelens.cli.foreign import names_code
     from routelens.cli.subject import open_model, open_subject
+    from routelens.user_code import names_code
 
     count = min(inputs["limit"] or USUAL_IMAGES, inputs["batch_size"])
     if input_shape:

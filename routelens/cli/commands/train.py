@@ -50,6 +50,8 @@ def command(context: click.Context, /, out: Path, **values: Any) -> None:
     """
     import pandas as pd
 
+    from routelens.drawing import save_figure
+    from routelens.training.figure import plot_training
     from routelens.training.run_files import RunFiles
     from routelens.training.train import train
 
@@ -59,9 +61,10 @@ def command(context: click.Context, /, out: Path, **values: Any) -> None:
         return
     history = pd.DataFrame(model.info["history"])
     output = Output(out.parent, written=[out, RunFiles(out).history])
+    output.written += save_figure(plot_training(history), RunFiles(out).beside("history"))
+    output.written += [RunFiles(out).steps] * model.info["settings"]["keep_checkpoints"]
     if model.info["settings"]["record_agreement"]:
         from routelens.analyses.agreement import plot_agreement_history
-        from routelens.drawing import save_figure
 
         output.written += save_figure(plot_agreement_history(history), RunFiles(out).beside("agreement"))
     last = history.tail(1).filter(["step", "train_loss", "loss", "accuracy", "entropy_sum"])

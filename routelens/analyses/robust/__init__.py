@@ -1,0 +1,1 @@
+"""The changes of the input that `robustness` makes."""

@@ -1,0 +1,205 @@
+"""Looking at a model now and then while it trains, in anyone's loop."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from routelens.analyses.analysis import users_analyses
+from routelens.analyses.result import Result
+from routelens.analyses.runner import analyze, instances_of
+from routelens.capture.adapter import LINKS
+from routelens.capture.live import LiveModel
+from routelens.capture.state import own_randomness
+from routelens.capture.wrappers import require_module
+from routelens.data.batch import first_batches
+from routelens.drawing import AnyFigure
+from routelens.errors import InputError, NotApplicable, first_line
+from routelens.models.wrapping import undistributed
+from routelens.training.figure import plot_training, save_training
+from routelens.training.own_model import load
+from routelens.training.probes import ChosenParents, DeadCapsules, saturation
+from routelens.user_code import blaming
+
+logger = logging.getLogger("routelens")
+USUAL = {"evaluate": "evaluate", "entropy": "entropy", "dead": DeadCapsules, "gradients": "gradients"}
+EXAMPLES = 128
+
+
+class Monitor:
+    """Runs analyses on fixed examples at steps 0, `every`, 2 · `every` and so on, and leaves training as it would be.
+
+    `batches` are as for `analyze`. Their first `examples` are kept, or with None all of them.
+    `log` is given each row as a flat dict, such as {"step": 100, "entropy/classes": 0.93}.
+    `analyses` are names, and default to accuracy, entropy, dead capsules, gradients and those that you have registered.
+    The other `options` are those of `analyze`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Any,
+        every: int = 100,
+        log: Callable[[dict[str, float]], Any] | None = None,
+        analyses: Iterable[str] | str | None = None,
+        *,
+        examples: int | None = EXAMPLES,
+        seed: int = 0,
+        by: str | None = None,
+        **options: Any,
+    ) -> None:
+        for name, value in {"every": every, "examples": 1 if examples is None else examples}.items():
+            if not isinstance(value, int) or value < 1:
+                raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")
+        if log is not None and not callable(log):
+            raise InputError(f"log must be a function that takes a dict, such as wandb.log, not a {type(log).__name__}")
+        names = (
+            [analyses] if isinstance(analyses, str) else [*USUAL, *users_analyses()] if analyses is None else analyses
+        )
+        self.model, self.every, self.log, self.seed, self.by = (
+            undistributed(require_module(model)),
+            every,
+            log,
+            seed,
+            by,
+        )
+        self.iters = options.pop("iters", None) or options.pop("iterations", None)
+        self.asked = set() if analyses is None else set(names)
+        self.analyses = instances_of({name: USUAL.get(name, name) for name in names}, options, seed)
+        with own_randomness([], seed):  # a loader that shuffles draws from the generator that training uses
+            self.batches = first_batches(batches, examples)
+        self.rows: list[dict[str, float]] = []
+        self.parents: list[dict[str, Tensor]] = []  # for each row, those of a sample of each layer's inputs
+        self._notes: list[str] = []
+        self._reported: set[str] = set()
+        self._previous: int | None = None
+        self._try_out()
+
+    def __repr__(self) -> str:
+        return f"<Monitor every {self.every} steps: {len(self.rows):,} rows>"
+
+    def step(self, step: int | None = None) -> dict[str, float] | None:
+        """Call it at every step. Where one is due, it adds a row, logs it and returns it. Without `step`, it counts."""
+        previous = self._previous
+        self._previous = step = int(step) if step is not None else 0 if previous is None else previous + 1
+        # A caller may skip the round number, or repeat a step while gradients accumulate.
+        due = step % self.every == 0 if previous is None else step // self.every != previous // self.every
+        return self.look(step) if due else None
+
+    def look(self, step: int) -> dict[str, float]:
+        """Add a row now. A failure is reported once, and ends nothing."""
+        row: dict[str, float] = {"step": step}
+        results = self._results({**self.analyses, "parents": ChosenParents()})
+        sampled = results.pop("parents", None)
+        for name, result in results.items():
+            row |= {key if name in USUAL else f"{name}.{key}": value for key, value in result.numbers().items()}
+        self.rows.append(row)
+        self.parents.append(ChosenParents.sample(sampled) if sampled else {})
+        try:
+            if self.log:
+                self.log(dict(row))
+        except Exception as error:
+            self._report_once("its logger", step, error)
+        return dict(row)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row for each look. `saturation` compares each input's parent with that of the latest look."""
+        return pd.DataFrame([row | more for row, more in zip(self.rows, saturation(self.parents), strict=True)])
+
+    def plot(self, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
+        """Each measure against the step, with a line for each layer."""
+        return plot_training(self.table, caption, figure=figure)
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> list[Path]:
+        """Write training.csv and its figure. Earlier ones move to the folder `earlier`, unless `overwrite` is set."""
+        data = self.batches[0].dataset
+        source = {"model": LiveModel(self.model).name, "data": data.description if data else "unnamed batches"}
+        return save_training(self.table.assign(**source), Path(folder), overwrite)
+
+    def _try_out(self) -> None:
+        """Now, so that a model that does not fit its data costs no training."""
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):  # a run would draw its weights
+            return
+        with blaming("the model cannot run on the examples that Monitor was given"), self._as_in_a_test():
+            model = self._adapter()
+            run = model.observed(next(model.batches(self.batches)), None, {LINKS})
+        with suppress(NotApplicable):
+            _ = run.truth  # refuses a label that the model has no class for
+        if model.no_links and not self.asked:
+            model.note(f"Monitor records no routing: {model.no_links}")
+
+    def _results(self, analyses: dict[str, Any]) -> dict[str, Result]:
+        try:
+            with self._as_in_a_test():
+                by = dict.fromkeys(self.analyses, self.by or "")
+                results = analyze(self._adapter(), self.batches, analyses, self.iters, by=by, seed=self.seed, skip=True)
+            for result in results.values():
+                result.numbers()  # here, where a failure is caught
+        except Exception as error:
+            if len(analyses) > 1:  # one at a time, so that the sound ones are kept
+                return dict(chain.from_iterable(self._results({name: x}).items() for name, x in analyses.items()))
+            self._report_once(f"the analysis {next(iter(analyses))}", self._previous, error)
+            return {}
+        for name in self.asked & results.left_out.keys():
+            self._report_once(f"the analysis {name}", self._previous, InputError(results.left_out[name]))
+        return dict(results)
+
+    def _adapter(self) -> LiveModel:
+        """A new one for each look, since an adapter puts the model back to the state in which it met it."""
+        model = LiveModel(self.model, self.seed, {self.by} if self.by else set())
+        model.notes = self._notes
+        return model
+
+    def _as_in_a_test(self) -> ExitStack:
+        """Autocast would keep the weights that it casts without gradients, and hand them to the next training step."""
+        stack = ExitStack()
+        stack.enter_context(torch.inference_mode(False))
+        for kind in {"cpu", *(weight.device.type for weight in self.model.parameters())}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
+
+    def _report_once(self, what: str, step: int | None, error: Exception) -> None:
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        if not self._reported & {what, reason}:
+            logger.warning("Monitor: %s failed at step %s, and training goes on (%s)", what, step, reason)
+        self._reported |= {what, reason}
+
+
+def over_training(
+    checkpoints: Iterable[str | Path | nn.Module] | Mapping[int, str | Path | nn.Module], batches: Any, **options: Any
+) -> pd.DataFrame:
+    """The table that a `Monitor` would have made, from the checkpoints or models of one run.
+
+    Give a dict by step, unless they are checkpoints of `train`, which know their step. `options` are `Monitor`'s.
+    """
+    return monitor_of(
+        checkpoints.items() if isinstance(checkpoints, Mapping) else ((None, x) for x in checkpoints),
+        batches,
+        **options,
+    ).table
+
+
+def monitor_of(models: Iterable[tuple[int | None, Any]], batches: Any, **options: Any) -> Monitor:
+    """One model at a time is in memory."""
+    monitor = None
+    for step, given in models:
+        model = load(given) if isinstance(given, str | Path) else given
+        if step is None and not getattr(model, "info", {}).get("history"):
+            raise InputError("only a checkpoint of `train` knows its step; give a dict such as {100: model}")
+        monitor = monitor or Monitor(model, batches, **options)
+        monitor.model = model
+        monitor.look(model.info["history"][-1]["step"] if step is None else step)
+    if monitor is None:
+        raise InputError("there are no checkpoints to look at")
+    order = sorted(range(len(monitor.rows)), key=lambda place: monitor.rows[place]["step"])
+    monitor.rows, monitor.parents = [monitor.rows[x] for x in order], [monitor.parents[x] for x in order]
+    return monitor
