@@ -1,4 +1,4 @@
-"""What watching, analysing and checking add to a mixture of experts. Prints a table of docs/your-model.md.
+"""What watching and checking add to a mixture of experts. Prints a table of docs/your-model.md.
 
 python benchmarks/experts_capture.py [--rounds 7]
 """
@@ -50,12 +50,11 @@ def seconds(work: Callable[[], object]) -> float:
 @torch.no_grad()
 def cost(model: nn.Module, rounds: int) -> dict[str, object]:
     """Every round has other tokens, so that the experts get other shares of them."""
-    times: dict[str, list[float]] = {"alone": [], "capture": [], "entropy": [], "check": []}
+    times: dict[str, list[float]] = {"alone": [], "capture": [], "check": []}
     for _ in range(rounds):
         batches = list(torch.randint(VOCABULARY, (2, 8, 256)))
         times["alone"].append(seconds(lambda: [model(each) is None for each in batches]) / 2)  # noqa: B023
         times["capture"].append(seconds(lambda: captured(model, batches)) / 2)  # noqa: B023
-        times["entropy"].append(seconds(lambda: routelens.entropy(model, batches)) / 2)  # noqa: B023
         times["check"].append(seconds(lambda: routelens.check(model, batches[0])))  # noqa: B023
     alone = times.pop("alone")
     ratios = {name: statistics.median(b / a for a, b in zip(alone, each, strict=True)) for name, each in times.items()}

@@ -73,7 +73,7 @@ def test_an_edited_model_computes_what_the_edit_says():
     block, tokens = model.model.layers[0].mlp, torch.randn(2, 5, 32)
     links = torch.rand(2, 5, EXPERTS) * (torch.rand(2, 5, EXPERTS).argsort(-1) < 2)
     weights, chosen = links.flatten(0, 1).topk(2)
-    with torch.no_grad(), routelens.editing(block, lambda *_: links):
+    with torch.no_grad(), routelens.editing(block, lambda *_: links), given_to_experts(block):  # it calls .float()
         torch.testing.assert_close(block(tokens), block.experts(tokens.flatten(0, 1), chosen, weights).view_as(tokens))
 
 

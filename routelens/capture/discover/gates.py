@@ -192,7 +192,8 @@ def _adds_up_experts(graph: OpGraph, path: list[int], outputs: int, learned: Spa
     stacked = graph.nodes[graph.original(outputs)].name in ("stack", "cat")
     with suppress(Unreadable):
         if axis and (stacked or graph.nodes[start].name in ops.SIGMOIDS) and (total := find_sum(graph, start, axis)):
-            return any(factor.normalised and not factor.sum_stride for factor in total.factors)
+            is_of_outputs = total.votes == outputs and total.votes_differ
+            return is_of_outputs and any(each.normalised and not each.sum_stride for each in total.factors)
     return False
 
 

@@ -134,7 +134,8 @@ class OpRecorder(TorchFunctionMode):
         if in_place or name in _ESCAPES:
             results = [each for each in args[:1] if isinstance(each, Tensor)]
         elif isinstance(result, Tensor):
-            results = [result]
+            # As in x.float() on floats. If x were bound to a new node, an edit there would miss its other users.
+            results = [] if args and result is args[0] and name != "mark" else [result]
         else:
             several = isinstance(result, _SEQUENCES)
             results = [each for each in result if isinstance(each, Tensor)] if several else []
