@@ -1,12 +1,13 @@
 """What watching and checking add to a mixture of experts. Prints a table of docs/your-model.md.
 
-python benchmarks/experts_capture.py [--rounds 7]
+python benchmarks/experts_capture.py [--rounds 3]
 """
 
 import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import transformers
@@ -35,10 +36,9 @@ def build(kernel: str, width: int) -> nn.Module:
     return transformers.OlmoeForCausalLM(config).eval()
 
 
-def captured(model: nn.Module, batches: list[Tensor]) -> None:
+def captured(model: nn.Module, batch: Tensor) -> None:
     with routelens.capture(model):
-        for batch in batches:
-            model(batch)
+        model(batch)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -50,12 +50,12 @@ def seconds(work: Callable[[], object]) -> float:
 @torch.no_grad()
 def cost(model: nn.Module, rounds: int) -> dict[str, object]:
     """Every round has other tokens, so that the experts get other shares of them."""
-    times: dict[str, list[float]] = {"alone": [], "capture": [], "check": []}
-    for _ in range(rounds):
-        batches = list(torch.randint(VOCABULARY, (2, 8, 256)))
-        times["alone"].append(seconds(lambda: [model(each) is None for each in batches]) / 2)  # noqa: B023
-        times["capture"].append(seconds(lambda: captured(model, batches)) / 2)  # noqa: B023
-        times["check"].append(seconds(lambda: routelens.check(model, batches[0])))  # noqa: B023
+    works = {"alone": model, "capture": partial(captured, model), "check": partial(routelens.check, model)}
+    times: dict[str, list[float]] = {name: [] for name in works}
+    routelens.check(model, torch.randint(VOCABULARY, (2, 4)))  # this pays for the imports
+    for batch in torch.randint(VOCABULARY, (rounds, 8, 256)):
+        for name, work in works.items():
+            times[name].append(seconds(partial(work, batch)))
     alone = times.pop("alone")
     ratios = {name: statistics.median(b / a for a, b in zip(alone, each, strict=True)) for name, each in times.items()}
     return {"Alone, ms": 1e3 * statistics.median(alone), **{f"`{name}`": f"{x:.2f}×" for name, x in ratios.items()}}
@@ -63,14 +63,14 @@ def cost(model: nn.Module, rounds: int) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     torch.manual_seed(0)
     torch.set_num_threads(1)
     rows = [
         {"Experts run by": kernel, "Width": width, **cost(build(kernel, width), rounds)}
         for kernel in ("grouped_mm", "eager")
-        for width in (128, 256)
+        for width in (128, 512)
     ]
     print(hardware(torch.device("cpu")), markdown(rows), sep="\n")
 
