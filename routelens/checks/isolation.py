@@ -60,7 +60,10 @@ def is_one_graph(run: ProbedPass, name: str) -> bool:
         if graph.nodes[rows].flags & ops.CONTINUOUS and not graph.nodes[edges].flags & ops.WEIGHTS
         if graph.ends_in(index, {rows: span_of(graph.nodes[rows].shape, 0)})
     )
-    return found.layout.shape[0] != graph.batch_size or any(graph.depends(end, index) for index in by_edges)
+    size = graph.batch_size
+    given = [node.shape for node in graph.nodes if node.name == "input"]
+    by_matrix = found.layout.shape[-2] == size and (size, size) in given
+    return by_matrix or found.layout.shape[0] != size or any(graph.depends(end, index) for index in by_edges)
 
 
 def shares_capacity(prober: Prober) -> str | None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,12 +14,12 @@ from routelens.capture import Trace, capture
 from routelens.capture.discover.gates import Gate, weights_node
 from routelens.capture.discover.graph import Span
 from routelens.capture.discover.layer import Layer
-from routelens.capture.discover.recorder import Key, OpRecorder, at_keys, is_binary
+from routelens.capture.discover.recorder import Key, OpRecorder, is_binary
 from routelens.capture.discover.search import LayerSearch
 from routelens.capture.discover.source import Site
 from routelens.capture.discover.watch import Reader, watching
 from routelens.capture.hooks import is_foreign, own_layers
-from routelens.capture.state import preserved
+from routelens.capture.state import own_randomness, preserved
 from routelens.errors import InputError, JobError, first_line
 from routelens.routing import RoutingResult
 
@@ -94,9 +92,8 @@ class Prober:
         self.model.eval()
         for module in training:
             module.train()
-        for seed in (torch.manual_seed, random.seed, np.random.seed):
-            seed(0)
         with (
+            own_randomness([self.inputs[0].device], 0),
             torch.set_grad_enabled(gradients),
             capture(self.model) as trace,
             self._recorded(ProbedPass(trace), changes) as run,
@@ -180,9 +177,13 @@ class Prober:
         def keep(search: LayerSearch, recorder: OpRecorder) -> None:
             run.search, run.values, run.keys = search, recorder.values, recorder.keys
 
+        def alter(recorder: OpRecorder, first: int, results: list[Tensor]) -> list[Tensor]:
+            return [by_key.get(recorder.keys[index], lambda x: x)(each) for index, each in enumerate(results, first)]
+
+        by_key = {self.plain.keys[node]: change for node, change in (changes or {}).items()}
         with watching(self.model) as watch:
             watch.readers.append(reader := Reader(keep, everything=self.everything))
-            watch.alter = at_keys({self.plain.keys[node]: change for node, change in (changes or {}).items()})
+            watch.alter = alter
             try:
                 yield run
             finally:

@@ -217,15 +217,6 @@ class Attention(nn.Module):
         return (x @ x.mT).softmax(-1) @ x
 
 
-def one_output_at_a_time(self, u):
-    b = torch.zeros(u.shape[:3])
-    for _ in range(2):
-        c = b.softmax(2)
-        v = torch.stack([(c[:, :, j, None] * u[:, :, j]).sum(1) for j in range(N)], 1)
-        b = b + (u * v[:, None]).sum(-1)
-    return v
-
-
 def one_input_at_a_time(self, u):
     b = torch.zeros(u.shape[:3])
     for _ in range(2):
@@ -241,7 +232,6 @@ def one_input_at_a_time(self, u):
         (nn.Flatten, "calls no softmax.*routelens.mark"),
         (Pooling, "is attention or a read-out"),
         (Attention, r"test_capture_foreign.py:\d+\) is attention"),
-        (changed(styles.Plain, route=one_output_at_a_time), "a slice at a time.*routelens.mark"),
         (changed(styles.Plain, route=one_input_at_a_time), "cannot tell the axes.*routelens.mark"),
         (changed(styles.Plain, normalise=lambda self, b: routelens.mark(b, inputs=0)), "different axes"),
     ],
@@ -258,7 +248,7 @@ def test_a_block_in_which_the_model_never_ran():
 
 
 def test_a_layer_that_cannot_be_read_beside_one_that_can_is_warned_of(caplog):
-    model = nn.Sequential(styles.Plain(), changed(styles.Plain, route=one_output_at_a_time)())
+    model = nn.Sequential(styles.Plain(), changed(styles.Plain, route=one_input_at_a_time)())
     assert list(captured(model, torch.randn(3, N, N))) == ["0"]
     assert "a layer was not captured" in caplog.text
 

@@ -131,6 +131,9 @@ SUMS = {
     "in place": lambda c, u: u.clone().mul_(c[..., None]).sum(1),
     "scaled": lambda c, u: (3 * c[..., None] * u / 2).sum(1),
     "masked terms": lambda c, u: (c[..., None] * u).masked_fill(u > 9, 0).sum(1),
+    "one output at a time": lambda c, u: torch.stack(
+        [(c[:, :, j, None] * u[:, :, j]).sum(1) for j in range(c.shape[2])], 1
+    ),
     "subtracted": lambda c, u: ((c - 0.1)[..., None] * u).sum(1),
     "from one": lambda c, u: ((1 - c)[..., None] * u).sum(1),
     "residuals": lambda c, u: (c[..., None] * u - c[..., None] * u.mean(1, keepdim=True) / 2).sum(1),
@@ -441,6 +444,14 @@ def test_a_gates_links_are_the_weights_that_it_applies(choice, mix):
 def test_a_gates_probabilities_are_from_before_its_choice(choice):
     model, x = changed(Gate, choose=lambda self, s: CHOICES[choice](s))(), torch.randn(3, 5, N)
     torch.testing.assert_close(captured(model, x)["layer"].probabilities, model.gate(x).softmax(-1))
+
+
+def test_a_gate_with_a_map_for_each_expert():
+    model = Gate()
+    del model.gate
+    model.maps = nn.ModuleList(nn.Linear(N, 1) for _ in range(N))
+    model.gate = lambda tokens: torch.stack([each(tokens)[:, 0] for each in model.maps], 1)
+    assert_captured_and_editable(model, torch.randn(3, 5, N), kind="experts")
 
 
 def test_a_noisy_gate():

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from routelens.capture.discover import operations as ops, shares
 from routelens.capture.discover.gates import Gate, applied_weights, picks, weights_node
 from routelens.capture.discover.layout import Layout
 from routelens.capture.discover.numbering import Numbering
-from routelens.capture.discover.operations import SHARES, WEIGHED
+from routelens.capture.discover.operations import SHARES
 from routelens.capture.discover.recorder import OpRecorder, our_fault
 from routelens.capture.discover.source import Site
 from routelens.capture.discover.values import ValueStore
@@ -39,6 +38,9 @@ class GatePlan(NamedTuple):
     products: frozenset[Site]
     weights: frozenset[tuple[Site, str]]
     chooses: bool  # by indices; otherwise an expert runs if its weight is not 0
+
+
+Ruling = tuple[GatePlan, Tensor, Tensor]  # the arguments of an Overruler
 
 
 def plan_gates(gates: list[Gate], calls: dict[Call, range]) -> dict[Call, list[GatePlan]]:
@@ -71,21 +73,12 @@ def plan_gates(gates: list[Gate], calls: dict[Call, range]) -> dict[Call, list[G
     return plans
 
 
-@dataclass
-class Ruling:
-    """What a gate is to do, in the shape of its scores."""
-
-    plan: GatePlan
-    before: Tensor
-    after: Tensor
-
-
 class Overruler:
-    """An `alter` for one call of a module, which makes one gate follow a ruling."""
+    """An `alter` for one call of a module. Its gate applies `after` and not `before`, both shaped as its scores."""
 
-    def __init__(self, ruling: Ruling) -> None:
-        self.plan = ruling.plan
-        self.before, self.after = (nn.functional.pad(each.flatten(), (1, 0)) for each in (ruling.before, ruling.after))
+    def __init__(self, plan: GatePlan, before: Tensor, after: Tensor) -> None:
+        self.plan = plan
+        self.before, self.after = (nn.functional.pad(each.flatten(), (1, 0)) for each in (before, after))
         self.numbering: Numbering | None = None
         self.seen = 0
         self.taken: dict[torch.Size, Tensor] = {}  # by the shape of the scores, what earlier choices picked
@@ -102,6 +95,8 @@ class Overruler:
             return results
         if self.plan.chooses and node.name in ops.CHOICES and self.numbering.covers(node.operands[0]):
             results = self._chosen(recorder, index, results)
+        elif self.plan.chooses and node.name in ops.GATHERS and node.flags & SHARES:
+            results = [results[0].nan_to_num(torch.nan, torch.inf, 1.0)]  # an expert that the model had ruled out
         if node.flags & SHARES and (node.site, node.name) in self.plan.weights and self.numbering.covers(index):
             recorder.operands.update(enumerate(results, index))
             results = [self._weights(self.numbering.of(index), results[0]), *results[1:]]
@@ -177,8 +172,8 @@ class GateEditor:
                 replaced = self.edit(plan.name, 0, given := links.clone())
                 # Links that are as they were leave the gate alone, unless a gradient must reach them.
                 if not torch.equal(replaced, links) or (replaced.requires_grad and replaced is not given):
-                    rulings.append(Ruling(plan, before.detach(), plan.layout.write(before, replaced)))
-            self.active = overrulers = [Overruler(each) for each in rulings]
+                    rulings.append((plan, before.detach(), plan.layout.write(before, replaced)))
+            self.active = overrulers = [Overruler(*each) for each in rulings]
         try:
             output = forward(*args, **kwargs)
         finally:
@@ -190,15 +185,14 @@ class GateEditor:
 
     def _tried(self, plan: GatePlan, rulings: list[Ruling], module: nn.Module, forward: Any, given: Any) -> Tensor:
         """The weights that a gate applies, after the rulings for those before it."""
-        self.active = [Overruler(each) for each in rulings]
+        self.active = [Overruler(*each) for each in rulings]
         recorder = OpRecorder(module, ValueStore(everything=torch.is_grad_enabled()), self)
         args, kwargs = recorder.note_inputs(copied(given, module))
         with preserved(module), recorder:
             forward(*args, **kwargs)
         nodes = recorder.nodes
         scores = next((index for index, key in recorder.keys.items() if key == plan.scores), None)
-        products = (each for each in nodes if each.flags & WEIGHED and each.site in plan.products and each.size)
-        paths = (shares.path_to(nodes, shares.weights_of(nodes, each)) for each in products)
+        paths = (path for index, path in shares.weighed_paths(nodes).items() if nodes[index].site in plan.products)
         weights = [weights_node(nodes, path) for path in paths if path[0] == scores]
         if scores is None or not weights:
             raise InputError(f"the links of {plan.name} cannot be replaced: it does not run in every pass")

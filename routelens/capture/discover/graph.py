@@ -209,8 +209,10 @@ class OpGraph:
                     index, span = next(self.earlier(index, span), (index, span))
                 if any(map(self.is_learned, self.nodes[index].operands)):
                     sides |= {"weights" if self.is_learned(each) else "data" for each, _ in self.earlier(index, span)}
-            else:
-                waiting += self.earlier(index, span)
+            elif earlier := list(self.earlier(index, span)):
+                waiting += earlier
+            elif node.name in ops.JOINS and len({self.maker(each) for each in node.operands}) > 1:
+                sides.add("weights")  # each entry has a map of its own
         return sides
 
     def maker(self, index: int, without: int | None = None) -> frozenset[int]:
@@ -221,7 +223,7 @@ class OpGraph:
                 waiting += [x for x in self.nodes[each].operands if x not in waiting]
             if waiting:
                 return frozenset(each for each in waiting if self.nodes[each].name == "parameter")
-            index = max(operands, key=self.size)
+            index = max(operands, key=lambda each: (self.size(each), self.nodes[each].flags & WEIGHTS))
         return frozenset()
 
     def rearranges(self, index: int) -> bool:

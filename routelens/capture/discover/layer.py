@@ -85,7 +85,7 @@ class Layer:
     def outputs_at(self, node: int) -> Layout | None:
         """[batch, *positions, outputs, dim] of the last sum, in a node that was made from it."""
         total, roles = self.steps[-1].total, self.steps[-1].roles
-        if total is None or roles is None or self.is_over_edges:
+        if total is None or roles is None or self.is_over_edges or roles.outputs[-1].is_looped:
             return None
         groups = [
             [self.graph.follow({total.node: x.in_sum}, node).get(node) if x.size > 1 else x.in_sum for x in group]

@@ -1,7 +1,7 @@
 """Records which tensor came from which during a forward pass.
 
-It watches torch's Python functions and not its dispatcher. The dispatcher has fewer operations, but it lies below
-autograd, so no gradient would reach replaced links, and merely passing its calls on costs several times as much.
+It watches torch's Python functions and not its dispatcher. That lies below autograd, so no gradient would reach
+replaced links. It also shows no fewer kinds of operation, splits an einsum into views, and costs three times as much.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import weakref
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -68,13 +67,14 @@ class OpRecorder(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, store: ValueStore | None = None, alter: Alter | None = None) -> None:
         super().__init__()
-        self.model, self.store, self.alter = model, store or ValueStore(), alter
+        self.store, self.alter = store or ValueStore(), alter
         self.nodes: list[Node] = []
         self.values = self.store.by_node
         self.keys: dict[int, Key] = {}  # only with `alter`
         self.operands: dict[int, Tensor] = {}  # of the call that is being recorded
         self.first_links: dict[int, Tensor] = {}  # those that an edit put into a plain sum of the votes
         self.paused = False
+        self._module_names = {id(module): name for name, module in named_modules(model)}
         self._known: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
         self._writes: dict[int, Slot] = {}  # the latest in-place write to each storage
         self._constants: dict[int, Tensor] = {}  # those that were factors since the last softmax, as they were used
@@ -238,22 +238,6 @@ class OpRecorder(TorchFunctionMode):
         if isinstance(value, np.ndarray | np.generic):  # sizes and indices
             return value.tolist()
         return value if isinstance(value, int | float | str | range | torch.memory_format) else type(value)
-
-    @cached_property
-    def _module_names(self) -> dict[int, str]:
-        return {id(module): name for name, module in named_modules(self.model)}
-
-
-def at_keys(changes: Mapping[Key, Callable[[Tensor], Tensor]]) -> Alter:
-    """Change the results of certain calls."""
-
-    def alter(recorder: OpRecorder, first: int, results: list[Tensor]) -> list[Tensor]:
-        if len(results) == 1 and recorder.keys[first] not in changes:
-            return results
-        keys = [recorder.keys[index] for index in range(first, first + len(results))]
-        return [changes[key](each) if key in changes else each for key, each in zip(keys, results, strict=True)]
-
-    return alter
 
 
 def tensors_in(value: Any) -> list[Tensor]:

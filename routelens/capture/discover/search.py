@@ -12,7 +12,7 @@ from routelens.capture.discover.gates import Gate, Paths, find_gate
 from routelens.capture.discover.graph import OpGraph, Unreadable, span_of
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.marks import marked_layers
-from routelens.capture.discover.operations import NORMALISED, WEIGHED, Node
+from routelens.capture.discover.operations import NORMALISED, Node
 from routelens.capture.discover.source import Site
 from routelens.capture.discover.squashes import find_squashes, squash_of
 from routelens.capture.discover.steps import Step, has_own_weights, routing_step, unweighted_step
@@ -35,11 +35,9 @@ class LayerSearch:
         self._owners: dict[int, str] = {}  # of each step's links
 
         by_scores: dict[int, Paths] = defaultdict(dict)
-        for index, node in enumerate(nodes):
-            if node.flags & WEIGHED and node.size:
-                path = shares.path_to(nodes, shares.weights_of(nodes, node))
-                if not any(nodes[x].name == "mark" or nodes[x].owner in self._skipped for x in path[::-1]):
-                    by_scores[path[0]][index] = path
+        for index, path in shares.weighed_paths(nodes).items():
+            if not any(nodes[x].name == "mark" or nodes[x].owner in self._skipped for x in path):
+                by_scores[path[0]][index] = path
         steps = [step for scores, paths in by_scores.items() for step in self._steps_or_gate(scores, paths)]
         steps = self._one_for_each_sum(steps)
         steps += self._openings(entries, steps)
@@ -218,14 +216,16 @@ class LayerSearch:
             if not graph.is_data(earlier):
                 self.problems[later] = "they are made in a loop, but no sum weighted by them was recognised"
         totals = [step.total for layer in self.layers for step in layer.steps if step.total]
-        products = {each for total in totals for each in (total.product, total.entry[0])}
+        links = {step.node for layer in self.layers for step in layer.steps} | {total.weights for total in totals}
         lines = {(graph.nodes[total.product].site, graph.nodes[total.product].name) for total in totals}
-        for index, node in enumerate(graph.nodes if self.layers and not self._skipped else ()):
-            if (node.site, node.name) in lines and index not in products:
+        for node in graph.nodes if lines and not self._skipped else ():
+            sources = (each for operand in node.operands for each in shares.path_to(graph.nodes, operand))
+            if (node.site, node.name) in lines and links.isdisjoint(sources):
                 weights = graph.original(min(node.operands, key=graph.size))
                 self.problems[weights] = "they weigh votes as those of other steps do, but were not recognised"
         known = {squash_of(graph, self.squashes, total.node) for total in totals}
-        unknown = [(each.norm, each.vectors) for each in self.squashes if each not in known and not self._skipped]
+        whole = not self._skipped and not any(factor.is_looped for total in totals for factor in total.factors)
+        unknown = [(each.norm, each.vectors) for each in self.squashes if each not in known and whole]
         for earlier, later in self._repeated(unknown):
             if graph.maker(earlier) and graph.maker(earlier) == graph.maker(later):  # no new weights in between
                 self.problems[later] = SQUASHED

@@ -117,12 +117,8 @@ def divisor_of(nodes: Nodes, node: Node) -> Node | None:
     is_length = squared(terms) is not None and squared(nodes[values]) is None
     if terms.size != node.size or total.size >= node.size or terms.flags & (WEIGHED | SHARES) == WEIGHED or is_length:
         return None
-    return total if _made_from(nodes, total.operands[0]) & _made_from(nodes, values) else None
-
-
-def _made_from(nodes: Nodes, index: int) -> set[int]:
-    """The last few nodes that it came from. In exp(b) / exp(b).sum(), the two are different nodes."""
-    return set(path_to(nodes, index, limit=4))
+    # In exp(b) / exp(b).sum() the two are different nodes, with a common source.
+    return total if set(path_to(nodes, total.operands[0], 4)) & set(path_to(nodes, values, 4)) else None
 
 
 def squared(node: Node) -> int | None:
@@ -167,3 +163,9 @@ def origin_of(nodes: Nodes, path: list[int]) -> int:
     """Where along a path its weights begin: at the last softmax or exp, or else with the first shares."""
     shares = [each for each in path if nodes[each].flags & SHARES]
     return next((each for each in shares[::-1] if nodes[each].name in EXPONENTIALS), shares[0])
+
+
+def weighed_paths(nodes: Nodes) -> dict[int, list[int]]:
+    """For each weighed product, the nodes that its weights went through."""
+    products = (index for index, node in enumerate(nodes) if node.flags & WEIGHED and node.size)
+    return {index: path_to(nodes, weights_of(nodes, nodes[index])) for index in products}

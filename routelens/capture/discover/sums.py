@@ -51,6 +51,11 @@ class Factor:
         return Span(self.size, self.link_stride)
 
     @property
+    def is_looped(self) -> bool:
+        """Whether a loop in Python runs over it."""
+        return self.letter is None and self.size > 1
+
+    @property
     def in_sum(self) -> Span:
         return Span(self.size, self.sum_stride)
 
@@ -80,7 +85,10 @@ def find_sum(graph: OpGraph, links: int, normalised: Span | None) -> WeightedSum
     factors = _factors(graph, node, position, numbers, normalised)
     # Only an output that stands for "none of these" may be sliced off.
     used, outputs = prod(each.size for each in factors if each.link_stride), normalised.size if normalised else 0
-    if used != graph.size(links) and (outputs < 3 or used * outputs != graph.size(links) * (outputs - 1)):
+    if normalised and used * outputs == graph.size(links) > used and not any(each.normalised for each in factors):
+        # A loop takes the outputs one by one. Its sums are the rows of an axis that no tensor has.
+        factors.append(Factor(None, 1, outputs, normalised.stride, graph.size(node), normalised=True))
+    elif used != graph.size(links) and (outputs < 3 or used * outputs != graph.size(links) * (outputs - 1)):
         raise Unreadable("its values are used a slice at a time")
     first, operands = path.products[0], graph.subscripts(votes.node)[0]
     strides = [int(_along(first.numbers, axis)[:2].diff().sum()) for axis in range(first.numbers.ndim)]
@@ -101,7 +109,7 @@ def find_sum(graph: OpGraph, links: int, normalised: Span | None) -> WeightedSum
         entry=(first.node, strides),
         changed=any(_changes_links(graph, each) for each in path.nodes if each < votes.node),
         votes_differ=all(letter in others for letter, size in own if size > 1),
-        offset=int(numbers[(0,) * numbers.ndim]),
+        offset=int(numbers[(0,) * numbers.ndim]) * (used * outputs != graph.size(links)),
         factors=factors,
     )
 
