@@ -59,7 +59,9 @@ def cost(width: int, rounds: int) -> dict[str, object]:
 def memory(tokens: int) -> dict[str, object]:
     """The peak size of a process that does nothing else."""
     torch.set_num_threads(1)
-    results = routelens.analyze(build("grouped_mm", 32), batches(-(-tokens // (BATCH * LENGTH))), ["experts", "entropy"])
+    results = routelens.analyze(
+        build("grouped_mm", 32), batches(-(-tokens // (BATCH * LENGTH))), ["experts", "entropy"]
+    )
     return {"Tokens": f"{results['experts'].table.tokens[0]:,}", "Process, MB": resident_megabytes("VmHWM")}
 
 

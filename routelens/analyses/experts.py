@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Self
 
 import numpy as np
@@ -55,7 +54,8 @@ class Experts(Analysis):
         gates = {name: layer for name, layer in batch.trace.items() if layer.kind == "experts"}
         if not gates:
             kinds = " and ".join(dict.fromkeys(layer.kind for layer in batch.trace.values()))
-            raise NotApplicable(f"the model routes to {kinds}, and has no gate of experts")
+            advice = "; `routelens slots` draws those" * (kinds == "slots")
+            raise NotApplicable(f"the model routes to {kinds}, and has no gate of experts{advice}")
         for name, layer in gates.items():
             weights = layer.links[-1].flatten(0, -2).abs()
             chosen = weights.sign()
@@ -66,7 +66,7 @@ class Experts(Analysis):
                 weights=weights.sum(0),
             )
             if not self.grouped_by:  # with a group for each word, the pairs would fill the memory
-                self.layers[name].add(pairs=chosen.T @ chosen)
+                self.layers[name].add(pairs=chosen.T.double() @ chosen.double())
 
     def merge(self, other: Self) -> None:
         self.layers.merge(other.layers)
@@ -151,16 +151,24 @@ def _group_column(table: pd.DataFrame) -> str | None:
     return None if table.columns[0] == "layer" else table.columns[0]
 
 
-def _specialisation(table: pd.DataFrame, by: str) -> str:
-    """Groups count by their tokens, so that a rare one, whose load is noisy, does not decide."""
+def excess_load(table: pd.DataFrame) -> pd.Series:
+    """For each row, the load above that of all groups. A layer's sum is what would have to move to make them alike.
+
+    Groups count by their tokens, so that a rare one, whose load is noisy, does not decide.
+    """
     each = [table.layer, table.expert]
     share = table.tokens / table.tokens.groupby(each).transform("sum")
-    overall = (share * table.load).groupby(each).transform("sum")
-    excess = (share * (table.load - overall)).clip(lower=0)
+    return (share * (table.load - (share * table.load).groupby(each).transform("sum"))).clip(lower=0)
+
+
+def _specialisation(table: pd.DataFrame, by: str) -> str:
+    excess = excess_load(table)
     moved = excess.groupby(table.layer).sum()
-    top = excess[table.layer == moved.idxmax()].idxmax()
-    row = table.loc[top]
-    others = (overall[top] - share[top] * row.load) / (1 - share[top]) if share[top] < 1 else math.nan
+    if moved.max() < 1e-9:
+        return f"The load is the same for every {by}."
+    row = table.loc[excess[table.layer == moved.idxmax()].idxmax()]
+    rest = table[(table.layer == row.layer) & (table.expert == row.expert) & (table[by] != row[by])]
+    others = np.average(rest.load, weights=rest.tokens)
     return (
         f"Experts specialise most by {by} in layer {row.layer}, where {moved.max():.1%} of the load would have to move "
         f"to make the {table[by].nunique():,} groups alike. There, expert {row.expert} takes {row.load:.1%} of the "

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from routelens.analyses.analysis import Analysis, find_analysis, option_names, with_options
@@ -103,6 +103,7 @@ class Runner:
             for last in self.model.captured(batches, self.wanted) if self.feeds else ():
                 examples[last.iterations] = examples.get(last.iterations, 0) + len(last)
                 self._feed_all(last)
+                last = replace(last, output=None, trace={}, reusable={})  # a language model's logits may take gigabytes
                 if not self.feeds:
                     break
         for name, feed in list(self.feeds.items()):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import ListedColormap, to_rgb
 from torch import Tensor
 
 from routelens.analyses.analysis import Analysis, register_analysis
@@ -22,6 +22,7 @@ from routelens.errors import InputError, NotApplicable, unknown
 from routelens.routing.maths import shares
 
 MOST_DRAWN = 8  # slots of an image: as many as there are colours
+OPACITY = 0.8  # of a mask that is 1
 INCHES = 0.68  # for each picture
 
 
@@ -125,7 +126,7 @@ class SlotMasks(Analysis):
         return 0.2 + INCHES * (slots + 2), 0.7 + (INCHES + 0.14) * len(self.images)
 
     def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
-        """A row for each image: itself, the strongest slot at each place, and what each slot takes of it."""
+        """A row for each image: itself, the strongest slot at each place, and each slot's mask."""
         count = min(MOST_DRAWN, table.slot[table.layer == self._shown].nunique())
         grid = figure.subplots(len(self.images), count + 2, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
         colours = ListedColormap([*map(colour, range(count)), "white"])
@@ -136,13 +137,12 @@ class SlotMasks(Analysis):
             winners = np.full(len(masks), count)
             winners[drawn] = np.arange(count)
             for axes in row:
-                axes.imshow(pixels, **place)
+                axes.imshow(pixels, alpha=1 if axes is row[0] else 0.35, **place)
                 axes.spines[:].set(visible=True, color="0.7", linewidth=0.5)
-            row[1].imshow(winners[masks.argmax(0)], cmap=colours, vmin=-0.5, vmax=count + 0.5, alpha=0.75, **place)
+            row[1].imshow(winners[masks.argmax(0)], cmap=colours, vmin=-0.5, vmax=count + 0.5, alpha=OPACITY, **place)
             for number, (axes, slot) in enumerate(zip(row[2:], drawn, strict=True)):
-                veil = np.dstack([np.full((*masks.shape[1:], 3), 0.9), 1 - masks[slot] / masks.max()])
-                axes.imshow(veil, **place)
-                axes.spines[:].set(color=colour(number), linewidth=1.5)
+                tint = np.broadcast_to(to_rgb(colour(number)), (*masks.shape[1:], 3))
+                axes.imshow(np.dstack([tint, OPACITY * masks[slot]]), **place)
             for axes, title in zip(row, [f"image {example}", "strongest", *(f"slot {x}" for x in drawn)], strict=True):
                 axes.set_title(title, fontsize="small", pad=2)
         which = f"; the {count} largest of {len(masks)} slots" * (count < len(masks))

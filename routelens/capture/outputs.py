@@ -7,6 +7,7 @@ from torch import Tensor
 
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.discover.recorder import tensors_in
+from routelens.capture.padding import DECODER_IDS, DECODER_MASK, with_decoder_mask
 from routelens.capture.scores import named_logits
 from routelens.data.batch import MASK
 from routelens.errors import NotApplicable
@@ -24,13 +25,13 @@ class Output(NamedTuple):
 
 def main_output(run: CapturedBatch) -> Output:
     """The part called `logits`, or else the first floats with a row for each example."""
-    output, fields, labels = run.output, run.data.fields, run.data.labels
+    output, fields, labels = run.output, with_decoder_mask(run.data), run.data.labels
     named = named_logits(output)
     parts = tensors_in(output if named is None else named)
     values = next((each for each in parts if each.is_floating_point() and each.shape[:1] == (len(run),)), None)
     if values is None:
         raise NotApplicable("the model's output has no tensor of floats with a row for each example; see --scores")
-    mask = fields.get(f"decoder_{MASK}" if "decoder_input_ids" in fields else MASK)
+    mask = fields.get(DECODER_MASK if DECODER_IDS in fields else MASK)
     real = mask != 0 if mask is not None and values.ndim > 2 and mask.shape == values.shape[:2] else None
     has_targets = labels is not None and labels.dtype != torch.bool and labels.shape == values.shape[:2]
     if values.ndim != 3 or not (has_targets or named is not None):
@@ -41,7 +42,7 @@ def main_output(run: CapturedBatch) -> Output:
     targets = labels if has_targets else None
     # As in Hugging Face's models, labels that repeat the inputs stand for the next token.
     repeats = targets is not None and ids.shape == targets.shape and bool(((targets == ids) | (targets < 0)).all())
-    if (_continues_text(run) or (repeats and "decoder_input_ids" not in fields)) and ids.shape == values.shape[:2]:
+    if (_continues_text(run) or (repeats and DECODER_IDS not in fields)) and ids.shape == values.shape[:2]:
         targets = (ids if targets is None else targets).long()
         targets = targets if real is None else targets.masked_fill(~real, NO_TARGET)
         targets = torch.nn.functional.pad(targets[:, 1:], (0, 1), value=NO_TARGET)

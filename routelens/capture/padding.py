@@ -11,19 +11,29 @@ from torch import Tensor
 
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.trace import Trace
-from routelens.data.batch import MASK
+from routelens.data.batch import MASK, Batch
 from routelens.errors import InputError
 
 if TYPE_CHECKING:
     from routelens.capture.live import LiveModel
+
+DECODER_IDS, DECODER_MASK = "decoder_input_ids", "decoder_attention_mask"
+
+
+def with_decoder_mask(batch: Batch) -> dict[str, Any]:
+    """Its fields. Hugging Face's collators mark a decoder's padding only by the negative labels at its end."""
+    ids, labels = batch.fields.get(DECODER_IDS), batch.labels
+    if ids is None or labels is None or labels.shape != ids.shape:
+        return batch.fields
+    return {DECODER_MASK: (labels >= 0).flip(1).cumsum(1).flip(1) > 0} | batch.fields
 
 
 def blank_padding(trace: Trace, keywords: dict[str, Any]) -> None:
     """Give a gate's padding no links. `keywords` are those of the model's call, as Hugging Face names them."""
     for name, layer in trace.items():
         mask = keywords.get(MASK)
-        if "decoder" in name.split(".") and isinstance(ids := keywords.get("decoder_input_ids"), Tensor):
-            own = keywords.get(f"decoder_{MASK}")
+        if "decoder" in name.split(".") and isinstance(ids := keywords.get(DECODER_IDS), Tensor):
+            own = keywords.get(DECODER_MASK)
             mask = own if own is not None or mask is None else torch.ones_like(ids)
         if layer.kind == "experts" and isinstance(mask, Tensor) and mask.shape == layer.links[-1].shape[:-1]:
             padding = (mask == 0).to(layer.links[-1].device)
@@ -41,6 +51,8 @@ class TokenAxes:
     def mark(self, run: CapturedBatch) -> None:
         real = run.data.real_tokens
         assert real is not None
+        if DECODER_IDS in run.data.fields:
+            blank_padding(run.trace, with_decoder_mask(run.data))
         for name, layer in run.trace.items():
             if layer.padding is not None:
                 layer.token_axis = 1 if torch.equal(layer.padding, ~real.to(layer.padding.device)) else None

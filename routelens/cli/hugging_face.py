@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from routelens.capture.padding import DECODER_IDS, DECODER_MASK
 from routelens.capture.wrappers import Adapted
+from routelens.data.batch import MASK
 from routelens.data.text import CONTEXT, FILE, Texts, load_text
 from routelens.errors import InputError, first_line, unknown
 from routelens.user_code import blaming
@@ -81,8 +83,8 @@ class HuggingFaceModel(Adapted):
         if self.config.is_encoder_decoder:  # its decoder is made to repeat the text
             ids = inputs["input_ids"]
             start = torch.full_like(ids[:, :1], getattr(self.config, "decoder_start_token_id", None) or 0)
-            inputs["decoder_input_ids"] = torch.cat([start, ids[:, :-1]], 1)
-            inputs["decoder_attention_mask"] = inputs["attention_mask"]
+            inputs[DECODER_IDS] = torch.cat([start, ids[:, :-1]], 1)
+            inputs[DECODER_MASK] = inputs[MASK]
         return inputs | ({"use_cache": False} if self.takes_cache else {})
 
     @contextmanager

@@ -106,6 +106,9 @@ def test_a_decoder_has_its_own_padding(extra):
     expected = tables(model, source | own)
     assert expected[0].groupby("layer", sort=False).tokens.first().tolist() == [10, 10, 18, 18]
     assert_same(tables(model, padded(source, right=6) | padded(own, right=2 + extra)), expected)
+    ids = padded(own, right=2 + extra)["decoder_input_ids"]
+    collated = padded(source, right=6) | {"decoder_input_ids": ids, "labels": ids.masked_fill(ids == 0, -100)}
+    assert_same(tables(model, collated), expected)
 
 
 def test_a_position_is_no_separate_input():

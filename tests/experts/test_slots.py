@@ -52,8 +52,8 @@ def test_each_mask_lies_on_its_colour(model):
     expected += [[area, 1 - x, y] for area, x, y in expected]
     np.testing.assert_allclose(results["slots"].table[["won", "x", "y"]], expected, atol=1e-3)
     assert len(results.notes) == model.class_token
-    veil = results["slots"].plot().axes[3].images[-1].get_array()[..., 3]  # over the first image, for slot 1
-    np.testing.assert_allclose(1 - veil, scenes()[0, 1, ::2, ::2], atol=1e-3)
+    tint = results["slots"].plot().axes[3].images[-1].get_array()[..., 3]  # over the first image, for slot 1
+    np.testing.assert_allclose(tint / tint.max(), scenes()[0, 1, ::2, ::2], atol=1e-3)
 
 
 def test_tokens_that_fill_no_grid_need_one_named():

@@ -62,27 +62,28 @@ class LinkReplacer:
             raise InputError("the model's scores are not finite: look for NaN in the inputs and weights")
         self.sparse |= {name: gates.is_sparse(run, name) for name in run.trace if name not in self.sparse}
         for title, layers, kind, expert in list(self._plan(run)):
+            names = {"intervention": kind} if expert is None else {"intervention": f"{kind} {expert}", "expert": expert}
             try:
-                after = self.model.rerun(run, partial(self._replaced, kind, expert, run), layers)
+                changes = self._changes(run, output, layers, kind, expert)
             except NoDonor:
                 self.given_up.add(kind)
                 self.model.note("No shuffled run: the reference examples have another length than those scored.")
                 continue
-            except InputError as error:  # the same batch ran before, so it is the edit that the model cannot take
-                raise NotApplicable(str(error)) from error
-            if output is None:
-                scale = self.reference.scale.get(title, math.nan) if kind == "matched" else math.nan
-                compared, changes = (run.scores, after.scores), _changes(run, after, layers[-1]) | {"scale": scale}
-            else:
-                new = main_output(after)
-                compared, changes = (
-                    (output.values, new.values),
-                    {"example": run.examples, **no_classes.changes(output, new)},
-                )
-            if kind == "identity":
-                self._check_control(*compared)
-            names = {"intervention": kind} if expert is None else {"intervention": f"{kind} {expert}", "expert": expert}
-            yield pd.DataFrame({"layer": title, **names, **changes})
+            scale = {"scale": self.reference.scale.get(title, math.nan) if kind == "matched" else math.nan}
+            yield pd.DataFrame({"layer": title, **names, **changes, **(scale if output is None else {})})
+
+    def _changes(
+        self, run: CapturedBatch, output: Output | None, layers: list[str], kind: str, expert: int | None
+    ) -> dict[str, Any]:
+        try:
+            after = self.model.rerun(run, partial(self._replaced, kind, expert, run), layers)
+        except InputError as error:  # the same batch ran before, so it is the edit that the model cannot take
+            raise NotApplicable(str(error)) from error
+        if kind == "identity":
+            self._check_control(*(each.scores if output is None else main_output(each).values for each in (run, after)))
+        if output is None:
+            return _class_changes(run, after, layers[-1])
+        return {"example": run.examples, **no_classes.changes(output, main_output(after))}
 
     def _output_without_classes(self, run: CapturedBatch) -> Output | None:
         try:
@@ -182,6 +183,8 @@ class LinkReplacer:
         return [np.random.default_rng([self.seed, image, step, *layer.encode()]) for image in examples]
 
     def _check_control(self, before: Tensor, after: Tensor) -> None:
+        if torch.equal(before, after):  # spares copies of a language model's logits
+            return
         if not (after - before).abs().max() <= max(ROUNDING, 4 * torch.finfo(before.dtype).eps) * before.abs().max():
             self.model.note(
                 "The identity control failed: with its own links put back, the model's scores move, so the "
@@ -199,7 +202,7 @@ def hardened(links: Tensor) -> Tensor:
     return strongest * links.sum(-1, keepdim=True) / strongest.sum(-1, keepdim=True)
 
 
-def _changes(before: CapturedBatch, after: CapturedBatch, layer: str) -> dict[str, Any]:
+def _class_changes(before: CapturedBatch, after: CapturedBatch, layer: str) -> dict[str, Any]:
     old, new = before.trace[layer].activations, after.trace[layer].activations
     is_finite = after.scores.isfinite().all(-1).numpy(force=True)
     return {
