@@ -161,8 +161,8 @@ def _headline(tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
         row |= tables["experts"].drop_duplicates("layer")[["imbalance", "dropped"]].mean().to_dict()
     if "interventions" in tables:
         for kind in ("uniform", "random") if "experts" in tables else ("uniform",):
-            run = tables["interventions"].query("intervention == @kind").iloc[0]
-            row |= run.filter(["change", "loss_change", "flipped"]).add_prefix(f"{kind}_").to_dict()
+            runs = tables["interventions"].query("intervention == @kind").filter(["change", "loss_change", "flipped"])
+            row |= runs.head(1).mean().add_prefix(f"{kind}_").to_dict()
     if "compositionality" in tables:
         row["face_fall"] = tables["compositionality"].query("measure == 'score' and control == 'intact'").fall.iloc[0]
     return row

@@ -12,7 +12,7 @@ from torch import nn
 import routelens
 
 pytest.importorskip("transformers")
-from foreign.families import EXPERTS, build, inputs_for
+from foreign.families import EXPERTS, VOCABULARY, build, inputs_for
 
 
 def last_run(model, inputs, **options):
@@ -118,6 +118,14 @@ def test_each_expert_in_turn():
     unused = (routelens.experts(model, inputs).load == 0).tolist()
     assert (result.table.kl[1:] == 0).tolist() == unused and any(unused)
     assert "is missed most" in result.summary and result.plot().axes[0].get_title() == "one expert removed"
+
+
+def test_a_gate_that_cannot_choose_keeps_the_other_interventions():
+    model = build("deepseek_v4", num_hidden_layers=1, mlp_layer_types=["hash_moe"])
+    model.model.layers[0].mlp.gate.tid2eid.copy_(torch.rand(VOCABULARY, EXPERTS).topk(2).indices)
+    results = routelens.analyze(model, inputs_for(model), "intervene")
+    assert results["intervene"].table.intervention.tolist() == ["identity", "uniform", "hardened"]
+    assert results.notes[0].startswith("No random run") and "does not choose them" in results.notes[0]
 
 
 def test_a_classifier_with_a_sparse_gate_is_judged_by_its_accuracy():

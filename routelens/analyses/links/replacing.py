@@ -62,12 +62,20 @@ class LinkReplacer:
             raise InputError("the model's scores are not finite: look for NaN in the inputs and weights")
         self.sparse |= {name: gates.is_sparse(run, name) for name in run.trace if name not in self.sparse}
         for title, layers, kind, expert in list(self._plan(run)):
+            if kind in self.given_up:
+                continue
             names = {"intervention": kind} if expert is None else {"intervention": f"{kind} {expert}", "expert": expert}
             try:
                 changes = self._changes(run, output, layers, kind, expert)
             except NoDonor:
                 self.given_up.add(kind)
                 self.model.note("No shuffled run: the reference examples have another length than those scored.")
+                continue
+            except NotApplicable as reason:  # as where a gate looks its experts up, and cannot choose others
+                if self.kinds or kind == "identity" or not any(self.sparse.values()):
+                    raise
+                self.given_up.add(kind)
+                self.model.note(f"No {kind} run: {reason}.")
                 continue
             scale = {"scale": self.reference.scale.get(title, math.nan) if kind == "matched" else math.nan}
             yield pd.DataFrame({"layer": title, **names, **changes, **(scale if output is None else {})})
