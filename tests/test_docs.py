@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from experts.language import save_model_and_texts
 from helpers import run_cli, shared
 from PIL import Image
 
@@ -170,6 +171,9 @@ def test_the_examples_run(page, names, request, caplog):
         add_faces(request.getfixturevalue("face_files"))
     if page.name == "monitor.md":
         names |= training_tools()
+    if "hf:mixtral" in str(examples(page)):
+        save_model_and_texts(Path("mixtral"), Path("texts"))
+    Path("autoencoder.py").write_text("from experts.test_slots import SlotAutoencoder as Net")
     for language, code, command in examples(page):
         if saved := re.match(r"# (\S+\.(?:py|toml))\n", code):  # the first line names its file
             Path(saved[1]).write_text(code, encoding="utf-8")

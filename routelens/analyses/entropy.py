@@ -106,7 +106,7 @@ class Entropy(Analysis):
             axes.bar_label(bars, fmt="%.3f", padding=2, fontsize="small")
         axes.set_yticks(places, [literal(layer) for layer in table.layer])
         axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 6), ylabel="layer")
-        axes.set_xlabel(f"nats / ln J\n(entropy summed over layers: {table.entropy_sum.iloc[0]:.3f})")
+        axes.set_xlabel(f"nats / ln J\n(entropy summed: {table.entropy_sum.iloc[0]:.3f})")
         axes.invert_yaxis()
         figure.legend(loc="outside lower center", ncols=2, columnspacing=1)
 

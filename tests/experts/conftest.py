@@ -1,33 +1,14 @@
 import pytest
-
-PROSE = (
-    "The gate sends each token to two of its experts, <b>and</b> naïvely so.\n" * 2
-    + "=1+1 </span><script>self.ran=1</script>"
-)
-CODE = "def route(x):\n    return x @ weights\n" * 3
+from experts.language import byte_tokenizer, save_model_and_texts
 
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    """A token for each byte, after <s>."""
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    alphabet = ["<s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    made = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(alphabet)}, []))
-    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    made.decoder = tokenizers.decoders.ByteLevel()
-    made.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=made, bos_token="<s>")
+    return byte_tokenizer()
 
 
 @pytest.fixture(scope="session")
-def folder(tokenizer, tmp_path_factory):
-    """It holds a saved Mixtral in `model`, and two files in `texts`."""
-    from foreign.families import build
-
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("language")
-    build("mixtral", vocab_size=len(tokenizer), max_position_embeddings=256).save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
-    (folder / "texts").mkdir()
-    for name, text in [("prose.txt", PROSE), ("code.py", CODE)]:
-        (folder / "texts" / name).write_text(text, encoding="utf-8")
+    save_model_and_texts(folder / "model", folder / "texts")
     return folder

@@ -128,6 +128,15 @@ def test_a_gate_that_cannot_choose_keeps_the_other_interventions():
     assert results.notes[0].startswith("No random run") and "does not choose them" in results.notes[0]
 
 
+def test_a_gates_mark_whose_result_is_dropped_is_an_error():
+    def choose(self, scores, leading):
+        routelens.mark((shares := scores.softmax(-1)).unflatten(0, leading))
+        return shares.topk(2)
+
+    with pytest.raises(routelens.InputError, match="never used"):
+        routelens.intervene(styles.changed(styles.SparseExperts, choose=choose)(), torch.randn(3, styles.N, styles.N))
+
+
 def test_a_classifier_with_a_sparse_gate_is_judged_by_its_accuracy():
     model = nn.Sequential(styles.SparseExperts(), nn.Flatten(), nn.Linear(styles.N**2, 3))
     x = torch.randn(40, styles.N, styles.N)

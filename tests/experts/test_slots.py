@@ -14,7 +14,7 @@ class SlotAutoencoder(nn.Module):
         self.start, self.class_token = nn.Parameter(torch.eye(3)), class_token
 
     def tokens(self, images):
-        tokens = nn.functional.avg_pool2d(images, 2).flatten(2).mT
+        tokens = nn.functional.avg_pool2d(images.expand(-1, 3, -1, -1), 2).flatten(2).mT
         return torch.cat([tokens.mean(1, keepdim=True), tokens], 1) if self.class_token else tokens
 
     def forward(self, images):
