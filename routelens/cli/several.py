@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from routelens.cli.foreign import names_code
 from routelens.cli.subject import by_short_name, open_model
+from routelens.user_code import names_code
 
 
 def open_models(models: tuple[str, ...], device: str, seed: int, foreign: dict[str, Any]) -> dict[str, nn.Module]:
