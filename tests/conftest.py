@@ -1,10 +1,14 @@
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
 import routelens
+
+if sys.platform == "linux":  # so that the kernels' tests run on any processor
+    os.environ.setdefault("ROUTELENS_KERNELS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

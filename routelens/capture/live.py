@@ -24,6 +24,7 @@ from routelens.capture.state import Attributes, ModelState, own_randomness
 from routelens.capture.sweep import Sweep
 from routelens.data.batch import Batch, read_batches
 from routelens.data.classes import ModelClasses
+from routelens.devices import true_float32
 from routelens.errors import InputError
 from routelens.models import rerouted
 from routelens.models.network import network_of
@@ -142,6 +143,8 @@ class LiveModel(Adapter):
         seed = int(np.random.SeedSequence([self.seed, int(batch.examples[0])]).generate_state(1)[0])
         try:
             with own_randomness(filter(None, [self.device]), seed), torch.no_grad(), ExitStack() as stack:
+                if self.device and self.device.type == "cuda":
+                    stack.enter_context(true_float32())
                 self.module.eval()
                 for setting in settings:
                     stack.enter_context(setting)

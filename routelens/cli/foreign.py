@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from routelens.capture.wrappers import Adapted
 from routelens.cli.weights import load_weights
 from routelens.data.transforms import fitted
+from routelens.devices import making_tensors_on
 from routelens.errors import InputError
 from routelens.user_code import blaming, construct, find_name, names_code
 
@@ -70,6 +71,11 @@ class _Guarded(Adapted):
         advice = "if it needs another input, see --input-size and --prepare"
         if len(images) == 1:
             advice = "a bare squeeze() drops a batch of one, so try another --batch-size or --limit"
+        device = next((weight.device for weight in self.parameters()), None)
         # The user's prints stay out of our tables.
-        with blaming(f"the model failed on a batch of shape {list(images.shape)}", advice), redirect_stdout(sys.stderr):
+        with (
+            blaming(f"the model failed on a batch of shape {list(images.shape)}", advice),
+            redirect_stdout(sys.stderr),
+            making_tensors_on(device),
+        ):
             return super().forward(images)

@@ -1,6 +1,8 @@
 """Which tensors the kernels may be given, and the switch that turns them off."""
 
 import os
+import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -14,7 +16,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 enabled = os.environ.get("ROUTELENS_KERNELS") != "0"
 route_is_watched = False
-INSTALLED = {"cpu": find_spec("llvmlite") is not None, "cuda": find_spec("triton") is not None}
+# Wrong machine code can end the process before any check sees it, so ours runs only where it has been tested.
+TESTED = (sys.platform, platform.machine()) == ("linux", "x86_64") or os.environ.get("ROUTELENS_KERNELS") == "1"
+INSTALLED = {"cpu": TESTED and find_spec("llvmlite") is not None, "cuda": find_spec("triton") is not None}
 SMALLEST = {"cpu": 2**18, "cuda": 2**16}  # vote elements; with fewer, the loop is done long before a kernel compiles
 WIDEST = 2048  # outputs · dim, which must fit in registers or near them
 

@@ -23,6 +23,7 @@ from routelens.studies.execution import Job
 
 Executor = Callable[[list[Job]], Iterator[Job]]
 SQUEUE = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+SLURM_MEMORY = "8G"  # many clusters give a job that asks for none too little to import torch
 POLL_SECONDS = 10
 
 
@@ -76,7 +77,9 @@ def run_on_slurm(jobs: list[Job], logs: Path, options: dict[str, Any], device: s
     jobs = [replace(job, device=device) for job in jobs]
     try:
         executor = submitit.SlurmExecutor(logs, max_num_timeout=20)
-        executor.update_parameters(**{"job_name": "routelens", "time": 240, "cpus_per_task": jobs[0].threads} | options)
+        usual: dict[str, Any] = {"job_name": "routelens", "time": 240, "cpus_per_task": jobs[0].threads}
+        usual |= {} if any(key.startswith("mem") for key in options) else {"mem": SLURM_MEMORY}
+        executor.update_parameters(**usual | options)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"cannot use Slurm: {first_line(error)}") from error
     submitted: dict[Any, Job] = {}

@@ -17,6 +17,7 @@ from routelens.capture import editing
 from routelens.capture.discover.recorder import tensors_in
 from routelens.capture.live import LiveModel
 from routelens.data.batch import Batch
+from routelens.devices import making_tensors_on
 from routelens.errors import InputError
 from routelens.models import Network, Task, build, capsule_layers, checkpoint
 from routelens.models.network import NetworkOutput
@@ -71,7 +72,7 @@ class OwnNetwork(Network, Wrapper):
             return links
 
         is_edited = plan.links != "routed" or (self.training and (plan.detach_links or self.shows_links))
-        with editing(self.module, edit, first=True) if is_edited else nullcontext():
+        with editing(self.module, edit, first=True) if is_edited else nullcontext(), making_tensors_on(images.device):
             output = self.module(self.prepare(images).clone(memory_format=torch.contiguous_format))
         return NetworkOutput(self._scores(output, len(images)), routed)
 

@@ -1,5 +1,6 @@
 """One training step. Nothing in it reads a value back from the device."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +10,7 @@ from torch.optim.swa_utils import update_bn
 
 from routelens.data.batches import TrainingBatches
 from routelens.data.transforms import Augmentation
+from routelens.devices import why_not_compiled
 from routelens.models import Network
 from routelens.routing import RoutingResult
 from routelens.routing.history import keeping_last_steps
@@ -18,6 +20,7 @@ from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
 from routelens.training.setup import routing_of
 
+log = logging.getLogger("routelens")
 COMPILE_FROM = 5000  # steps; a shorter run would not earn back a compilation of a minute or two
 NORM_IMAGES = 256  # training images for the statistics of batch norm; more did not change the accuracy
 
@@ -37,7 +40,10 @@ class Stepper:
         fast_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and fast_bfloat16)
         self.forward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = self._loss_and_accuracy
-        if settings.compile == "on" or (settings.compile == "auto" and on_gpu and schedule.steps >= COMPILE_FROM):
+        wanted = settings.compile == "on" or (settings.compile == "auto" and on_gpu and schedule.steps >= COMPILE_FROM)
+        if wanted and (reason := why_not_compiled(processes.device)):
+            log.warning("Training without compiling, which fails on this machine: %s", reason)
+        elif wanted:
             # "reduce-overhead" records the forward and backward passes as CUDA graphs.
             self.forward = torch.compile(self.forward, mode="reduce-overhead" if on_gpu else None, dynamic=False)
 

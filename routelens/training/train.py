@@ -14,6 +14,7 @@ import torch
 from routelens import __version__
 from routelens.data.batches import TrainingBatches
 from routelens.data.sources import FoundData, remember_place
+from routelens.devices import true_float32
 from routelens.kernels.memory import keep_freed_memory
 from routelens.models import Network
 from routelens.models.checkpoint import read_checkpoint
@@ -83,7 +84,8 @@ def _train(
             f"{schedule.steps:,}",
             processes.device,
         )
-    Loop(Stepper(model, batches, schedule, processes), scored, files, also_record).run(resume_from)
+    with true_float32() if settings.precision == "float32" and processes.device.type == "cuda" else nullcontext():
+        Loop(Stepper(model, batches, schedule, processes), scored, files, also_record).run(resume_from)
 
     if processes.leads:
         accuracy = model.info["history"][-1]["accuracy"]

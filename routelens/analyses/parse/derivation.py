@@ -63,7 +63,7 @@ class Derivation:
         parents = torch.from_numpy(winners(self.links[node["layer"]][position]))
         node["chosen_by"] = int((parents == output).sum())
         inputs = (parents == output if node["chosen_by"] else parents != NO_ANSWER).nonzero().flatten()
-        order = self.support[node["layer"]][position][inputs, output].argsort(descending=True, stable=True)
+        order = self.support[node["layer"]][position].cpu()[inputs, output].argsort(descending=True, stable=True)
         return [(*position, child, output) for child in inputs[order].tolist()]
 
     def _and_node(self, layer: str, capsule: tuple[int, ...]) -> Node:

@@ -24,6 +24,7 @@ from routelens.capture.discover.search import Entries, LayerSearch
 from routelens.capture.discover.steps import Step
 from routelens.capture.discover.values import ValueStore
 from routelens.capture.state import preserved
+from routelens.devices import making_tensors_on
 from routelens.errors import InputError
 from routelens.models import CapsuleLayer
 from routelens.models.wrapping import named_modules, unwrapped
@@ -31,6 +32,7 @@ from routelens.models.wrapping import named_modules, unwrapped
 log = logging.getLogger("routelens")
 
 FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+HOST = torch.device("cpu")  # where the search does its own sums, wherever the model makes its tensors
 REMEMBERED = 32  # searches and plans for each model
 
 
@@ -105,7 +107,7 @@ class ForwardWatcher:
         given = _caches_in([*args, *kwargs.values()])
         self.continues = any(each is earlier for each in given for earlier in self._caches)
         self._caches = given + _caches_in(output.values() if isinstance(output, dict) else ())
-        with torch.no_grad(), our_fault():
+        with torch.no_grad(), our_fault(), making_tensors_on(HOST):
             for reader in self.readers:
                 reader.read(search, recorder)
         return output
@@ -125,7 +127,7 @@ class ForwardWatcher:
                 output = forward(*args, **kwargs)
         finally:
             self.recorder = None
-        with our_fault():
+        with our_fault(), making_tensors_on(HOST):
             return output, self._search(recorder)
 
     def _search(self, recorder: OpRecorder) -> LayerSearch:

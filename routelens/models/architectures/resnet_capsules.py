@@ -39,7 +39,7 @@ class Primary(nn.Module):
         self.gate = nn.Conv2d(FEATURES, TYPES, 1) if router in UNPOOLED else None
         self.capsules = AsCapsules(DIM, squashed=router not in UNPOOLED + UNSQUASHED)
         # A generator of its own, so that regrouping changes no initial weight.
-        shuffled = torch.randperm(FEATURES, generator=torch.Generator().manual_seed(0))
+        shuffled = torch.randperm(FEATURES, generator=torch.Generator().manual_seed(0), device="cpu")
         self.register_buffer("order", shuffled if regroup else torch.arange(FEATURES))
 
     def forward(self, features: Tensor) -> Capsules:

@@ -24,13 +24,19 @@ def passes(check: Callable[..., None], device: torch.device, form: Form, *more: 
             return False  # a check reads values back, which the recording of a CUDA graph forbids
         # A new thread has none of the caller's modes: no_grad, autocast, tracing.
         with ThreadPoolExecutor(1) as thread:
-            failure = thread.submit(check, device, form, *more).exception()
+            failure = thread.submit(_on_this_thread, check, device, form, *more).exception()
         if isinstance(failure, torch.OutOfMemoryError):
             raise failure  # not the kernel's fault, and the loop would need more
         if failure is not None:
             log.warning("Routing with the plain loop, as the kernel for %s failed on %s: %s", form, device, failure)
         _verdicts[key] = failure is None
     return _verdicts[key]
+
+
+def _on_this_thread(check: Callable[..., None], *arguments: Any) -> None:
+    """Under reentrant checkpointing, autograd's thread for the device is the one that waits for this check."""
+    with torch.autograd.set_multithreading_enabled(False):
+        check(*arguments)
 
 
 def require_close(found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float | None = None) -> None:
