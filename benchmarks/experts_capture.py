@@ -4,6 +4,7 @@ python benchmarks/experts_capture.py [--rounds 3]
 """
 
 import argparse
+import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -61,12 +62,23 @@ def cost(model: nn.Module, rounds: int) -> dict[str, object]:
     return {"Alone, ms": 1e3 * statistics.median(alone), **{f"`{name}`": f"{x:.2f}×" for name, x in ratios.items()}}
 
 
+@torch.no_grad()
+def peak_memory() -> list[int]:
+    """The peak never falls, so this must come first in the process."""
+    model, batch, peaks = build("grouped_mm", 128), torch.randint(VOCABULARY, (8, 256)), []
+    for work in (model, partial(routelens.check, model)):
+        work(batch)
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    return peaks
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    print("Peak memory of the process in MB, after a forward pass and after `check`:", peak_memory())
     rows = [
         {"Experts run by": kernel, "Width": width, **cost(build(kernel, width), rounds)}
         for kernel in ("grouped_mm", "eager")

@@ -65,9 +65,9 @@ def watched(model: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def timed(work: Work) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def identical(model: nn.Module, inputs: Tensor) -> bool:

@@ -52,6 +52,8 @@ WORDED = [
     ("no-routing", UPDATE, "b = b + 0", "Add each vote's agreement"),
     ("dead-capsules", "self.weight, x)", "1e-5 * self.weight, x)", "Start the vote weights larger"),
     ("gate-cannot-learn", CHOICE, "w, chosen = scores.topk(1); w = w.softmax(-1)", "softmax over all the experts"),
+    ("gate-cannot-learn", CHOICE, f"with torch.no_grad(): {CHOICE}", "outside torch.no_grad"),
+    ("not-finite", "self.weight, x)", "self.weight.log(), x)", "above 0"),
     ("gate-collapsed", "self.gate(x)", "self.gate(x) + torch.tensor([9, 0, 0])", "no bias"),
 ]
 SEEDS = range(3)

@@ -144,3 +144,5 @@ def test_check_finds_the_faults_of_gates():
     [finding] = routelens.check(model, ids)
     assert (finding.kind, finding.layer) == ("gate-collapsed", "model.layers.1.mlp.router")
     assert "Experts 2, 3 take 100%" in finding.evidence
+    # Two of eight experts can hold one bit of three at most, however even the softmax before the choice is.
+    assert routelens.entropy(model, ids).entropy.max() <= 1 / 3 + 1e-6

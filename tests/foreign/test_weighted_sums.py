@@ -194,10 +194,13 @@ class Edges(nn.Module):
         self.seen, z = [], F.normalize(self.linear(x).relu().view(-1, 3, 4), dim=2)
         centre = z
         for _ in range(self.iters):
-            c = (z[source] * centre[target]).sum(2, keepdim=True).softmax(1)
+            c = self.normalise((z[source] * centre[target]).sum(2, keepdim=True))
             self.seen.append(c[None, :, :, 0])
             centre = F.normalize(self.add(z, target, c * z[source]), dim=2)
         return centre
+
+    def normalise(self, b):
+        return b.softmax(1)
 
 
 @pytest.mark.parametrize("edges", [10, 25])
@@ -215,6 +218,17 @@ def test_sums_over_the_edges_of_a_graph(add, edges):
     assert_captured_and_editable(model, x, *graph)
     findings = routelens.check(routelens.adapt(model, prepare=lambda x: (x, *graph)), x)
     assert findings == [] and "no batch leak" in " ".join(findings.notes)
+
+
+def test_marked_edges_are_counted_once_and_are_no_leak():
+    class Marked(Edges):
+        def normalise(self, b):
+            return routelens.mark(b.softmax(1), batch=None, inputs=0, outputs=1)
+
+    x, graph = torch.randn(10, 6), torch.randint(10, (2, 25))
+    model = routelens.adapt(Marked(lambda z, *terms: z.index_add(0, *terms)), prepare=lambda x: (x, *graph))
+    assert routelens.polarization(model, [x])["count"].sum() == 25 * 3
+    assert routelens.check(model, x) == []
 
 
 class Neighbours(nn.Module):
@@ -336,6 +350,12 @@ def test_first_links_that_are_one_row_for_all_inputs():
     assert_captured_and_editable(changed(styles.Plain, route=route)(5, 3, 2), torch.randn(N, 5, 2))
 
 
+def test_a_step_that_is_missed_beside_others_is_warned_of(caplog):
+    model = changed(styles.Plain, normalise=lambda self, b: b.softmax(2) if len(self.seen) != 1 else b.cos())()
+    captured(model, torch.randn(3, N, N))
+    assert "as those of other steps do" in caplog.text
+
+
 def test_em_with_no_softmax_and_no_mark():
     assert_captured_and_editable(changed(styles.Marked, weigh=styles.EM.weigh)(), torch.randn(3, N, N))
 
@@ -452,6 +472,18 @@ def test_a_gate_with_a_map_for_each_expert():
     model.maps = nn.ModuleList(nn.Linear(N, 1) for _ in range(N))
     model.gate = lambda tokens: torch.stack([each(tokens)[:, 0] for each in model.maps], 1)
     assert_captured_and_editable(model, torch.randn(3, 5, N), kind="experts")
+
+
+def test_padding_that_a_gate_masks_is_not_counted():
+    class Masked(Gate):
+        def forward(self, x, mask):
+            self.choose = lambda scores: CHOICES["top 2, softmax"](scores) * mask.view(-1, 1)
+            return super().forward(x)
+
+    model, x = Masked(), torch.randn(3, 5, N)
+    padded = routelens.adapt(model, prepare=lambda x: (x, (torch.arange(5) < 2).float().repeat(len(x), 1)))
+    real = routelens.adapt(model, prepare=lambda x: (x[:, :2], torch.ones(len(x), 2)))
+    assert routelens.entropy(padded, x).entropy[0] == pytest.approx(routelens.entropy(real, x).entropy[0])
 
 
 def test_a_noisy_gate():
