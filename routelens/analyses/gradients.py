@@ -28,25 +28,29 @@ class Gradients(Analysis):
     headline = ("gradient",)
     in_report = False
 
-    def __init__(self) -> None:
-        self.layers = SumsByLayer()
+    def __init__(self, first: int | None = None) -> None:
+        """With `first`, only that many examples are used, since a backward pass costs more than any other look."""
+        self.left, self.layers = first, SumsByLayer()
 
     def start(self, model: Adapter, iterations: int | None) -> None:
         model.live()
 
     def update(self, batch: CapturedBatch) -> None:
-        model = batch.model.live()
+        model, data = batch.model.live(), batch.data.take(torch.arange(len(batch))[: self.left])
         batch.required_labels()
+        if not len(data):
+            return
+        self.left = self.left and self.left - len(data)
         weights = {name: _weights_of(model.module, name) for name in batch.trace}
         every = list({id(weight): weight for each in weights.values() for weight in each}.values())
         with torch.enable_grad():
-            loss = model.run(batch.data, batch.iterations, gradients=True).cross_entropy()
+            loss = model.run(data, batch.iterations, gradients=True).cross_entropy()
         if not every or not loss.requires_grad:
             raise NotApplicable("no gradient flows from the model's scores to the weights of a routed layer")
         found = dict(zip(map(id, every), torch.autograd.grad(loss, every, materialize_grads=True), strict=True))
         for name, each in weights.items():
             gradients = {str(place): found[id(weight)] for place, weight in enumerate(each)}
-            self.layers[name].add(examples=len(batch), **gradients)
+            self.layers[name].add(examples=len(data), **gradients)
 
     def merge(self, other: Self) -> None:
         self.layers.merge(other.layers)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from routelens.analyses.analysis import users_analyses
+from routelens.analyses.gradients import Gradients
 from routelens.analyses.result import Result
 from routelens.analyses.runner import analyze, instances_of
 from routelens.capture.adapter import LINKS
@@ -30,7 +31,7 @@ from routelens.training.probes import ChosenParents, DeadCapsules, saturation
 from routelens.user_code import blaming
 
 logger = logging.getLogger("routelens")
-USUAL = {"evaluate": "evaluate", "entropy": "entropy", "dead": DeadCapsules, "gradients": "gradients"}
+USUAL = {"evaluate": "evaluate", "entropy": "entropy", "dead": DeadCapsules, "gradients": Gradients(first=32)}
 EXAMPLES = 128
 
 

@@ -112,7 +112,7 @@ def test_a_row_holds_what_the_analyses_give(checkpoint, data):
     assert logged[0]["entropy/classes"] == pytest.approx(routelens.entropy(model, data).entropy.item())
     assert logged[0]["accuracy"] == routelens.evaluate(model, data).accuracy.item()
     assert all(weight.grad is None for weight in model.parameters())
-    cross_entropy(model(data.tensors[0]), data.tensors[1]).backward()
+    cross_entropy(model(data.tensors[0][:32]), data.tensors[1][:32]).backward()
     assert logged[0]["gradient/classes"] == pytest.approx(model.classes.weight.grad.norm().item(), rel=1e-4)
     further = routelens.Monitor(model, data, analyses=["polarization"], by="correct", iters=5).step()
     assert further["polarization.step/True/classes"] > 0
