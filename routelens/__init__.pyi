@@ -81,8 +81,9 @@ from .routing.scoring import score_routers as score_routers
 from .studies.figure import plot_study as plot_study
 from .studies.reproduce import reproduce as reproduce
 from .studies.results import load_results as load_results
+from .training.checkpoints import over_training as over_training
 from .training.figure import plot_training as plot_training
-from .training.monitor import Monitor as Monitor, over_training as over_training
+from .training.monitor import Monitor as Monitor
 from .training.own_model import load as load
 from .training.train import train as train
 

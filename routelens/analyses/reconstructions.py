@@ -53,6 +53,11 @@ class Reconstructions(Analysis):
 
     def update(self, batch: CapturedBatch) -> None:
         each = _Decoded(batch, self.decode)
+        if ((each.drawn >= 0) & (each.drawn <= 1)).all() and ((each.images - 0.5).abs() > 0.6).any():
+            raise NotApplicable(
+                "the decoder draws from 0 to 1, but the images are normalised; give them from 0 to 1, and normalise "
+                "them in routelens.adapt(model, prepare=...)"
+            )
         for row in np.argsort(batch.examples)[:SHOWN]:
             if len(self.shown) < SHOWN or batch.examples[row] < max(self.shown):
                 self._show({int(batch.examples[row]): (each.images[row], each.drawn[row], each.sheet(row))})

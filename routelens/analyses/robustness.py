@@ -148,7 +148,7 @@ class Robustness(Analysis):
             return ""
         hardest = means[ROUTED].idxmin()
         text = (
-            f"Accuracy is {table.accuracy.iloc[0]:.1%} on unchanged inputs, and lowest under {hardest}: "
+            f"Accuracy is {table.accuracy.iloc[0]:.1%} on unchanged inputs. The hardest change is {hardest}, with "
             f"{means[ROUTED][hardest]:.1%} on average over its strengths."
         )
         if UNIFORM not in means:

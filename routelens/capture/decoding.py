@@ -21,7 +21,9 @@ def decoder_of(model: nn.Module) -> Decode:
     """Of the first module that is named like one. Sabour's takes the poses in one row, with all but one class at 0."""
     decoder = next((x for name, x in named_modules(model) if re.search("decod|recon", name, re.IGNORECASE)), None)
     if decoder is None:
-        raise NotApplicable(f"the model has no decoder; train it with --decoder, or {HOW_TO_DECODE}")
+        raise NotApplicable(
+            f"the model has no decoder (a built-in one gets it from `train --decoder`); {HOW_TO_DECODE}"
+        )
     if isinstance(decoder, Decoder):
         return decoder.reconstruct
 

@@ -1,6 +1,7 @@
 """Every table and figure that a folder of saved results can give."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,12 +40,7 @@ def draw(folder: Path) -> list[Path]:
         for name, plot in PLOTS.items():
             if (path := folder / f"{name}.csv").exists():
                 table = read_csv(path, maybe_text=TEXT_COLUMNS, other_text=False)
-                seeds = (
-                    " Means over seeds, with 95% intervals."
-                    if "seed" in table
-                    else " The first seed and test of each model."
-                )
-                written += save_figure(plot(table, about["caption"] + seeds * ("metrics" in about)), folder / name)
+                written += save_figure(plot(table, _caption(about, name)), folder / name)
         if (path := folder / "face_pair.npy").exists():
             written += save_figure(plot_face_pair(np.load(path), about["caption"]), folder / "face_pair")
     except InputError:
@@ -52,6 +48,14 @@ def draw(folder: Path) -> list[Path]:
     except (LookupError, AttributeError, TypeError, ValueError, EOFError) as error:
         raise InputError(f"the results in {folder} are not as routelens wrote them ({error!r:.200})") from error
     return written
+
+
+def _caption(about: dict[str, Any], figure: str) -> str:
+    if "metrics" not in about:
+        return about["caption"]
+    if figure == "training":  # a history is measured on other examples than the study's table is
+        return f"{about['caption'].partition(', scored on')[0]}. Means over seeds, with 95% intervals."
+    return f"{about['caption']} The first seed and test of each model."
 
 
 def _draw_study(results: StudyResults, folder: Path) -> list[Path]:

@@ -2,9 +2,10 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatterSciNotation, MaxNLocator
 
 from routelens.csv_files import write_csv
 from routelens.drawing import (
@@ -36,8 +37,8 @@ MOST_PANELS = 12
 def plot_training(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
     """From `Monitor.table`, `over_training` or a run's history.
 
-    Stacked tables get a line for each value of a column `run`. Rows of one run at the same step, such as several
-    seeds, are drawn as their mean with its 95% interval.
+    Stacked tables get a line for each value of a column `run`, or else of `model` and `data`.
+    Rows of one run at the same step, such as several seeds, are drawn as their mean with its 95% interval.
     """
     table = pd.DataFrame(table)
     if "step" not in table:
@@ -64,6 +65,7 @@ def plot_training(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure |
             axes.set_ylim(-0.03, 1.03)
         elif measure == "gradient" and (lines[lines.measure == measure]["mean"] > 0).any():
             axes.set_yscale("log")
+            axes.yaxis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(0.6, 0.1)))
     for axes in grid.flat[len(measures) :]:
         axes.remove()
     if named := {literal(label): handle for label, handle in handles.items() if label}:
@@ -77,7 +79,11 @@ def _lines(table: pd.DataFrame) -> pd.DataFrame:
     from scipy.stats import t  # late: half a second of imports
 
     drawn = [name for name in table.select_dtypes("number") if name.partition("/")[0] in PANELS or "." in name]
-    long = table.assign(run=table.get("run", "")).melt(["run", "step"], drawn, "column").dropna(subset="value")
+    long = (
+        table.assign(run=table["run"] if "run" in table else _runs(table))
+        .melt(["run", "step"], drawn, "column")
+        .dropna(subset="value")
+    )
     parts = [(name.partition("/")[0], name.partition("/")[2]) for name in long["column"]]
     long[["measure", "layer"]] = pd.DataFrame(parts, index=long.index, columns=["measure", "layer"])
     long = long[(long.measure != "accuracy") | (long.layer == "") | ("accuracy" not in table)]
@@ -92,6 +98,12 @@ def _lines(table: pd.DataFrame) -> pd.DataFrame:
         .reset_index()
         .sort_values("step", kind="stable")
     )
+
+
+def _runs(table: pd.DataFrame) -> Any:
+    """Saved tables that were stacked differ in their model or their data."""
+    differing = [name for name in ("model", "data") if name in table and table[name].nunique() > 1]
+    return table[differing].astype(str).agg("; ".join, axis=1) if differing else ""
 
 
 def save_training(table: pd.DataFrame, folder: Path, overwrite: bool) -> list[Path]:

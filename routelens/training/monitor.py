@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
@@ -23,10 +23,10 @@ from routelens.capture.state import own_randomness
 from routelens.capture.wrappers import require_module
 from routelens.data.batch import first_batches
 from routelens.drawing import AnyFigure
-from routelens.errors import InputError, NotApplicable, first_line
+from routelens.errors import InputError, NotApplicable, NotFinite, first_line
+from routelens.iterations import counts_asked
 from routelens.models.wrapping import undistributed
 from routelens.training.figure import plot_training, save_training
-from routelens.training.own_model import load
 from routelens.training.probes import ChosenParents, DeadCapsules, saturation
 from routelens.user_code import blaming
 
@@ -72,7 +72,9 @@ class Monitor:
             seed,
             by,
         )
-        self.iters = options.pop("iters", None) or options.pop("iterations", None)
+        self.iters = counts_asked(options.pop("iters", None), options.pop("iterations", None))
+        if len(self.iters or ()) > 1:
+            raise InputError("a Monitor looks at one iteration count; make one for each")
         self.asked = set() if analyses is None else set(names)
         self.analyses = instances_of({name: USUAL.get(name, name) for name in names}, options, seed)
         with own_randomness([], seed):  # a loader that shuffles draws from the generator that training uses
@@ -82,15 +84,22 @@ class Monitor:
         self._notes: list[str] = []
         self._reported: set[str] = set()
         self._previous: int | None = None
+        self._offset = 0  # the steps of earlier epochs, for a caller whose count starts again
         self._try_out()
 
     def __repr__(self) -> str:
         return f"<Monitor every {self.every} steps: {len(self.rows):,} rows>"
 
     def step(self, step: int | None = None) -> dict[str, float] | None:
-        """Call it at every step. Where one is due, it adds a row, logs it and returns it. Without `step`, it counts."""
+        """Call it at every step. Where one is due, it adds a row, logs it and returns it.
+
+        Without `step`, it counts the calls. If `step` starts again, as with each epoch, the count goes on.
+        """
         previous = self._previous
-        self._previous = step = int(step) if step is not None else 0 if previous is None else previous + 1
+        following = 0 if previous is None else previous + 1
+        if step is not None and previous is not None and int(step) + self._offset < previous:
+            self._offset = following - int(step)
+        self._previous = step = following if step is None else int(step) + self._offset
         # A caller may skip the round number, or repeat a step while gradients accumulate.
         due = step % self.every == 0 if previous is None else step // self.every != previous // self.every
         return self.look(step) if due else None
@@ -120,10 +129,10 @@ class Monitor:
         """Each measure against the step, with a line for each layer."""
         return plot_training(self.table, caption, figure=figure)
 
-    def save(self, folder: str | Path, *, overwrite: bool = False) -> list[Path]:
+    def save(self, folder: str | Path, *, model: str = "", overwrite: bool = False) -> list[Path]:
         """Write training.csv and its figure. Earlier ones move to the folder `earlier`, unless `overwrite` is set."""
         data = self.batches[0].dataset
-        source = {"model": LiveModel(self.model).name, "data": data.description if data else "unnamed batches"}
+        source = {"model": model or LiveModel(self.model).name, "data": data.description if data else "unnamed batches"}
         return save_training(self.table.assign(**source), Path(folder), overwrite)
 
     def _try_out(self) -> None:
@@ -170,37 +179,7 @@ class Monitor:
 
     def _report_once(self, what: str, step: int | None, error: Exception) -> None:
         reason = f"{type(error).__name__}: {first_line(error)}"
-        if not self._reported & {what, reason}:
+        known = {what, NotFinite.__name__ if isinstance(error, NotFinite) else reason}  # one NaN fails them all
+        if not self._reported & known:
             logger.warning("Monitor: %s failed at step %s, and training goes on (%s)", what, step, reason)
-        self._reported |= {what, reason}
-
-
-def over_training(
-    checkpoints: Iterable[str | Path | nn.Module] | Mapping[int, str | Path | nn.Module], batches: Any, **options: Any
-) -> pd.DataFrame:
-    """The table that a `Monitor` would have made, from the checkpoints or models of one run.
-
-    Give a dict by step, unless they are checkpoints of `train`, which know their step. `options` are `Monitor`'s.
-    """
-    return monitor_of(
-        checkpoints.items() if isinstance(checkpoints, Mapping) else ((None, x) for x in checkpoints),
-        batches,
-        **options,
-    ).table
-
-
-def monitor_of(models: Iterable[tuple[int | None, Any]], batches: Any, **options: Any) -> Monitor:
-    """One model at a time is in memory."""
-    monitor = None
-    for step, given in models:
-        model = load(given) if isinstance(given, str | Path) else given
-        if step is None and not getattr(model, "info", {}).get("history"):
-            raise InputError("only a checkpoint of `train` knows its step; give a dict such as {100: model}")
-        monitor = monitor or Monitor(model, batches, **options)
-        monitor.model = model
-        monitor.look(model.info["history"][-1]["step"] if step is None else step)
-    if monitor is None:
-        raise InputError("there are no checkpoints to look at")
-    order = sorted(range(len(monitor.rows)), key=lambda place: monitor.rows[place]["step"])
-    monitor.rows, monitor.parents = [monitor.rows[x] for x in order], [monitor.parents[x] for x in order]
-    return monitor
+        self._reported |= known

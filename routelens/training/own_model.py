@@ -100,7 +100,7 @@ def build_own(arch: str, task: Task, routing: Routing, arguments: dict[str, Any]
     noise = torch.rand(TRIAL_BATCH, *task.image_shape, generator=torch.Generator().manual_seed(0))
     shape = list(network.prepare(noise).shape)
     failure = f"{short_name(arch)} cannot take a batch of shape {shape}"
-    with blaming(failure, "--size sets the side of the images"), redirect_stdout(sys.stderr):
+    with blaming(failure, "it is given the images alone, and --size sets their side"), redirect_stdout(sys.stderr):
         trial = LiveModel(network).run(Batch(torch.arange(TRIAL_BATCH), noise))
     if not any(weight.requires_grad for weight in network.parameters()):
         raise InputError(f"{short_name(arch)} has no weights to train")

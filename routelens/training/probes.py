@@ -13,6 +13,7 @@ from routelens.analyses.sums import SumsByLayer
 from routelens.capture.adapter import LINKS, OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.trace import NO_PARENT
+from routelens.errors import NotFinite
 
 SAMPLED_INPUTS = 2048  # of each layer, so that a row stays a few kilobytes
 
@@ -27,6 +28,8 @@ class DeadCapsules(Analysis):
     def update(self, batch: CapturedBatch) -> None:
         for name, layer in batch.trace.items():
             if layer.activations is not None:
+                if layer.activations.isnan().any():
+                    raise NotFinite(f"the activations of layer {name} are not finite")
                 self.layers[name].add_moments("activations", layer.activations)
 
     def table(self) -> pd.DataFrame:

@@ -57,6 +57,8 @@ def test_reconstructions_and_the_sheet_of_pose_dimensions(checkpoint, tmp_path, 
         result = routelens.analyze(model, images.split(2), "reconstructions", example=2)["reconstructions"]
         assert result.table.squared_error.item() == pytest.approx((expected - images).square().mean().item())
         torch.testing.assert_close(result.parts[None, None].sheet[7, -1], varied)
+    with pytest.raises(routelens.NotApplicable, match="the images are normalised"):
+        routelens.analyze(WithDecoder(network), (images - 0.5) / 0.2, "reconstructions")
     routelens.save(network, tmp_path / "decoding.pt")
     given = ["--data", "sample", "--limit", 3, "--out", tmp_path]
     assert run_cli("reconstructions", "--model", tmp_path / "decoding.pt", *given) == 0

@@ -120,7 +120,13 @@ def test_a_row_holds_what_the_analyses_give(checkpoint, data):
 
 @pytest.mark.parametrize(
     ("steps", "looks"),
-    [(range(21), [0, 10, 20]), (range(1, 21), [10, 20]), ([0, 0, 7, 14, 14, 21], [0, 14, 21]), ([None] * 11, [0, 10])],
+    [
+        (range(21), [0, 10, 20]),
+        (range(1, 21), [10, 20]),
+        ([0, 0, 7, 14, 14, 21], [0, 14, 21]),
+        ([None] * 11, [0, 10]),
+        ([*range(8)] * 3, [0, 10, 20]),
+    ],
 )
 def test_when_it_looks(steps, looks, data):
     monitor = routelens.Monitor(two_layers.Net(), data, 10, analyses="entropy", examples=2)
@@ -170,8 +176,9 @@ def test_a_failure_is_reported_once_and_ends_nothing(data, caplog, monkeypatch):
         model.parts.weight.data.fill_(torch.nan)
         rows += [monitor.step(), monitor.step()]
     assert ["entropy/parts" in row for row in rows] == [True, True, False, False] and model.training
-    for words in ("of its own", "no server", "finite"):
+    for words in ("of its own", "no server", "NotFinite"):
         assert sum(words in message for message in caplog.messages) == 1, caplog.messages
+    assert "dead/wholes" not in rows[-1]  # 0 would look healthy
     assert monitor.table["saturation/parts"][1] == 1 and monitor.plot().axes
 
 
@@ -180,6 +187,7 @@ def test_a_failure_is_reported_once_and_ends_nothing(data, caplog, monkeypatch):
     [
         ({"batches": torch.rand(2, 3, 28, 28)}, "cannot run on the examples"),
         ({"batches": (torch.rand(2, 1, 28, 28), torch.tensor([3, 12]))}, "the label 12"),
+        ({"iters": [1, 3]}, "one iteration count"),
         ({"every": 0}, "every must be"),
         ({"log": "wandb"}, "log must be a function"),
         ({"analyses": ["entorpy"]}, "did you mean 'entropy'"),
@@ -199,6 +207,15 @@ def test_kept_checkpoints_give_the_history_again(tmp_path, monkeypatch, capsys):
     same = ["step", "gradient/classes", "saturation/classes"]
     pd.testing.assert_frame_equal(again[same], history[same], rtol=1e-4)
     assert again["entropy/classes"][:2].tolist() == pytest.approx(history["entropy/classes"][:2].tolist())
+    assert (
+        set(again.model) == {"ckpt.steps"} and len(routelens.over_training("ckpt.steps", torch.rand(2, 1, 28, 28))) == 3
+    )
+    with pytest.raises(routelens.InputError, match="two of the checkpoints are of step 4"):
+        routelens.over_training(["ckpt.steps/step0000004.pt", "ckpt.pt"], torch.rand(2, 1, 28, 28))
+    [axes] = routelens.plot_training(
+        pd.concat([again, again.assign(model="other")])[["step", "accuracy", "model"]]
+    ).axes
+    assert len(axes.lines) == 2
     (tmp_path / "ckpt.pt").unlink()
     assert "step0000000.pt exists" in refusal(capsys, *train)
     assert run_cli(*train, "--overwrite") == 0 and not list((tmp_path / "ckpt.steps").iterdir())

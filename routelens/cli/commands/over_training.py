@@ -32,11 +32,10 @@ def command(
     or else the last number in the file's name.
     """
     from routelens.cli.subject import open_subject
-    from routelens.training.monitor import EXAMPLES, monitor_of
+    from routelens.training.checkpoints import files_in, monitor_of
+    from routelens.training.monitor import EXAMPLES
 
-    if weights:
-        raise click.UsageError("give the weights as CHECKPOINTS, not as --weights")
-    files = [file for each in checkpoints for file in (_checkpoints_in(each) if each.is_dir() else [each])]
+    files = list(dict.fromkeys(file for each in filter(None, [*checkpoints, weights]) for file in files_in(each)))
     output = Output.claimed(out, as_json, overwrite)
 
     def opened(file: Path) -> Any:
@@ -45,15 +44,11 @@ def command(
     models = ((_step_in_name(file, each), each) for file in files for each in [opened(file).model])
     given = {"analyses": analyses or None, "examples": None, "seed": inputs["seed"]}
     monitor = monitor_of(models, opened(files[-1]).images, **given)
-    output.written += monitor.save(out, overwrite=overwrite)
+    output.written += monitor.save(
+        out, model=", ".join(filter(None, [model, *map(str, checkpoints[:3])])), overwrite=overwrite
+    )
     output.show(monitor.table)
     output.done()
-
-
-def _checkpoints_in(folder: Path) -> list[Path]:
-    if not (files := sorted(x for x in folder.iterdir() if x.suffix in (".pt", ".pth", ".ckpt", ".safetensors"))):
-        raise InputError(f"{folder} holds no checkpoint")
-    return files
 
 
 def _step_in_name(file: Path, model: Any) -> int | None:

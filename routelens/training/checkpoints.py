@@ -1,0 +1,60 @@
+"""Routing over training, from the checkpoints of one run."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from routelens.errors import InputError
+from routelens.training.monitor import Monitor
+from routelens.training.own_model import load
+
+Checkpoint = str | Path | nn.Module
+
+
+def over_training(
+    checkpoints: str | Path | Iterable[Checkpoint] | Mapping[int, Checkpoint],
+    batches: Any,
+    *,
+    arch: Any = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """The table that a `Monitor` would have made, from the checkpoints of one run or from their folder.
+
+    Only those of `train` know their step, so give other models as a dict by step. `arch` is as for `load`, and the
+    `options` are those of `Monitor`.
+    """
+    listed = files_in(Path(checkpoints)) if isinstance(checkpoints, str | Path) else checkpoints
+    by_step = listed.items() if isinstance(listed, Mapping) else ((None, each) for each in listed)
+    models = ((step, load(each, arch=arch) if isinstance(each, str | Path) else each) for step, each in by_step)
+    return monitor_of(models, batches, **options).table
+
+
+def files_in(path: Path) -> list[Path]:
+    """The checkpoints of a folder, or else that one file."""
+    if not path.is_dir():
+        return [path]
+    if not (files := sorted(x for x in path.iterdir() if x.suffix in (".pt", ".pth", ".ckpt", ".safetensors"))):
+        raise InputError(f"{path} holds no checkpoint")
+    return files
+
+
+def monitor_of(models: Iterable[tuple[int | None, Any]], batches: Any, **options: Any) -> Monitor:
+    """One model at a time is in memory."""
+    monitor = None
+    for step, model in models:
+        if step is None and not getattr(model, "info", {}).get("history"):
+            raise InputError("only a checkpoint of `train` knows its step; give a dict such as {100: model}")
+        step = model.info["history"][-1]["step"] if step is None else step
+        monitor = monitor or Monitor(model, batches, **options)
+        if any(row["step"] == step for row in monitor.rows):
+            raise InputError(f"two of the checkpoints are of step {step}; give those of one run, each once")
+        monitor.model = model
+        monitor.look(step)
+    if monitor is None:
+        raise InputError("there are no checkpoints to look at")
+    order = sorted(range(len(monitor.rows)), key=lambda place: monitor.rows[place]["step"])
+    monitor.rows, monitor.parents = [monitor.rows[x] for x in order], [monitor.parents[x] for x in order]
+    return monitor
