@@ -27,7 +27,7 @@ class Settings:
         "capsnet",
         "Architecture: capsnet, capsnet-small, caps1, caps2, caps3, face-caps1, face-caps2, resnet34-caps, "
         "cnn1, cnn2, cnn3, cnn4, scene-caps, set-transformer, set-transformer-small, "
-        "or your own, as FILE.py:Class.",
+        "glyph-caps, grid-caps, scene-cnn, or your own, as FILE.py:Class.",
     )
     model_arg: dict[str, Any] = setting(
         {}, "An argument of your own model's constructor, as NAME=VALUE. May be repeated."
@@ -55,8 +55,8 @@ class Settings:
 
     data: str = setting(
         "sample",
-        "sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, scenes, or a path. "
-        "The options of generated data follow its name, as in scenes:objects=7,noise=0.1.",
+        "sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, scenes, scene-images, "
+        "multi-mnist, or a path. The options of generated data follow its name, as in scenes:objects=7,noise=0.1.",
     )
     limit: int | None = setting(None, "Train on only this many images.", low=2)
     validation: float = setting(

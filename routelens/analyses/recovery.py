@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from routelens.analyses.analysis import Analysis, register_analysis
-from routelens.analyses.parse.truth import true_parents
+from routelens.analyses.parse.truth import is_map, links_of_pixels, true_parents
 from routelens.analyses.runner import analyze
 from routelens.analyses.sums import Sums, SumsByLayer
 from routelens.capture.adapter import LINKS
@@ -52,7 +52,9 @@ class Recovery(Analysis):
     def update(self, batch: CapturedBatch) -> None:
         for name, parents in true_parents(batch).items():
             layer = batch.trace[name]
-            links, parents = layer.links[-1].flatten(1, -2).cpu().double(), parents.flatten(1).cpu()
+            by_pixel = is_map(parents, layer)
+            links = links_of_pixels(layer, *parents.shape[1:]) if by_pixel else layer.links[-1].flatten(1, -2)
+            links, parents = links.cpu().double(), parents.flatten(1).cpu()
             owned = parents >= 0
             rows, truth = links[owned], parents[owned]
             each = {"parent_accuracy": parent_accuracy(rows, truth), "brier": brier(rows, truth)}
@@ -61,7 +63,8 @@ class Recovery(Analysis):
             each |= {"confidence": (strongest := confidence(rows)), "inputs": torch.ones_like(strongest)}
             # The margin keeps a uniform link of 1/10 from falling on either side of an edge by rounding.
             bins = (strongest * BINS + 1e-4).long().clamp_max(BINS - 1)
-            ari, orphans = adjusted_rand_index(links.argmax(-1), parents), links[~owned].amax(-1)
+            ari = adjusted_rand_index(links.argmax(-1), parents)
+            orphans = links[~owned & (not by_pixel)].amax(-1)  # An empty pixel is no input.
             self.layers[name].add(
                 **{key: values.new_zeros(BINS).index_add(0, bins, values) for key, values in each.items()},
                 ari=ari.nansum(),

@@ -12,7 +12,7 @@ from torch import Tensor
 from routelens.data.batch import keep_tokens
 from routelens.routing import RoutingResult
 
-TENSOR_FIELDS = ("activations", "vote_sums", "probabilities", "first_scores", "padding", "poses", "votes")
+TENSOR_FIELDS = ("activations", "vote_sums", "probabilities", "first_scores", "padding", "poses", "votes", "places")
 DENSE = 0.99  # a gate with this share of links above 0 runs every expert; the other weights have underflowed
 NO_PARENT = -1
 
@@ -31,11 +31,12 @@ class LayerTrace:
     votes: Tensor | None = None  # [batch, *positions, inputs, outputs, dim], likewise
     token_axis: int | None = None  # the axis of the links that runs over a padded batch's tokens
     padding: Tensor | None = None  # [batch, tokens]: true where a gate's token is padding, and its links are 0
+    places: Tensor | None = None  # [batch, inputs, 2]: each input's row and column in the image, from 0 to 1
 
     @classmethod
     @torch.no_grad()
     def of(cls, result: RoutingResult, vote_sums: bool = False) -> LayerTrace:
-        layer = cls([links.detach() for links in result.links], result.activations)
+        layer = cls([links.detach() for links in result.links], result.activations, places=result.places)
         if vote_sums:
             first = result.after(1)
             layer.vote_sums = result.vote_sums
@@ -68,7 +69,7 @@ class LayerTrace:
     def first_steps(self, count: int) -> LayerTrace:
         if count >= self.iterations:
             return replace(self)
-        return LayerTrace(self.links[:count], kind=self.kind, token_axis=self.token_axis)
+        return LayerTrace(self.links[:count], kind=self.kind, token_axis=self.token_axis, places=self.places)
 
     def take(self, rows: Tensor, tokens: Tensor | None = None) -> LayerTrace:
         """Those examples, and of them only the tokens where `tokens` [rows, tokens] is true."""

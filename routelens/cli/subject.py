@@ -193,10 +193,10 @@ def _settings(model: nn.Module) -> dict[str, Any]:
 def _trained_on(network: Any, data_dir: Path | None) -> FoundData:
     if not (name := _settings(network).get("data")):
         raise InputError("the checkpoint names no data set; give --data")
-    if is_generated(name):
-        return find_data(name)
     path = Path(network.info["data_path"]) if "data_path" in network.info else last_seen_at(network.info["data_digest"])
     is_there = path is not None and path.exists()
+    if is_generated(name):
+        return find_data(name, data_dir or (path if is_there else None))
     if name in SOURCES:
         return replace(find_data(path), name=name) if path and is_there and not data_dir else find_data(name, data_dir)
     if not is_there:

@@ -4,17 +4,22 @@ from dataclasses import fields
 from typing import Any, Protocol
 
 from routelens.data.dataset import Dataset, Split
+from routelens.data.multi_mnist import MultiMnist
+from routelens.data.scene_images import SceneImages
 from routelens.data.scenes import Scenes
 from routelens.errors import InputError, unknown
 
 
 class Generator(Protocol):
-    """A dataclass whose fields are the options. Each has a default, which gives its type."""
+    """A dataclass whose fields are the options. Each has a default, which gives its type.
 
-    def read(self, split: Split) -> Dataset: ...
+    If the class names an IDX set as `made_from`, `read` is also given the same split of that.
+    """
+
+    def read(self, split: Split, *made_from: Dataset) -> Dataset: ...
 
 
-GENERATORS: dict[str, Any] = {"scenes": Scenes}
+GENERATORS: dict[str, Any] = {"scenes": Scenes, "scene-images": SceneImages, "multi-mnist": MultiMnist}
 
 
 def is_generated(data: str) -> bool:

@@ -28,7 +28,7 @@ READERS = {
 
 @dataclass(frozen=True)
 class FoundData:
-    """A data set that has been found on disk, or that is generated. Then its `path` is only its name."""
+    """A data set that has been found on disk, or that is generated. Then `path` is its name, or its source."""
 
     path: Path
     format: str
@@ -47,7 +47,9 @@ class FoundData:
         if split not in ("train", "test"):
             raise unknown("split", split, ("train", "test"))
         if self.format == "generated":
-            dataset = generator_of(self.title).read(split)
+            generator = generator_of(self.title)
+            made_from = [idx.read_idx_set(self.path, split)] if hasattr(generator, "made_from") else []
+            dataset = generator.read(split, *made_from)
         elif self.format in READERS:
             dataset = READERS[self.format](self.path, split)
         else:
@@ -88,8 +90,9 @@ def is_named(data: str) -> bool:
 
 def find_data(data: str | Path, data_dir: str | Path | None = None, *, download: bool = True) -> FoundData:
     if isinstance(data, str) and is_generated(data):
-        generator_of(data)  # refuses a bad option
-        return FoundData(Path(data), "generated", data)
+        made_from = getattr(generator_of(data), "made_from", None)  # This also refuses a bad option.
+        path = find_data(made_from, data_dir, download=download).path if made_from else Path(data)
+        return FoundData(path, "generated", data)
     if isinstance(data, str) and data in SOURCES:
         path = _named_folder(data, data_dir or os.environ.get("ROUTELENS_DATA"), download)
         return FoundData(path, _identified(path).format, data)
@@ -148,7 +151,7 @@ def _named_folder(name: str, data_dir: str | Path | None, download: bool) -> Pat
 def remember_place(data: FoundData, digest: int) -> None:
     """A checkpoint holds only the name of a named set, so that sharing it shows no path. The cache holds that."""
     with suppress(ImportError, OSError):
-        if data.name != "sample" and data.format != "generated":
+        if data.name != "sample" and data.path.is_absolute():
             write_text(cache_folder() / "places" / str(digest), str(data.path))
 
 

@@ -19,6 +19,7 @@ class RoutingResult:
     votes: Votes  # as given, before the router changed them
     links: list[Tensor]  # for each iteration, the links that weighed its sum
     parents: list[Parents]  # for each iteration, the outputs after its sum
+    places: Tensor | None = None  # [..., inputs, 2]: each input's row and column in the image, from 0 to 1, if known
 
     def __repr__(self) -> str:
         shapes = f"votes={list(self.votes.shape)}, outputs={list(self.outputs.shape)}"
@@ -60,7 +61,7 @@ class RoutingResult:
 
     def after(self, iterations: int) -> RoutingResult:
         """The result that the same votes give with fewer iterations."""
-        return RoutingResult(self.votes, self.links[:iterations], self.parents[:iterations])
+        return RoutingResult(self.votes, self.links[:iterations], self.parents[:iterations], self.places)
 
 
 def _parts(result: RoutingResult) -> dict[str, Any]:
