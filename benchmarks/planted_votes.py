@@ -1,6 +1,6 @@
 """The figures of docs/leave-one-out.md on Gaussian votes: random sizes, scales and noise, against the older routers.
 
-python benchmarks/planted_votes.py [--seed 0] [--tasks 60]
+python benchmarks/planted_votes.py [--seed 0] [--tasks 40]
 """
 
 import argparse
@@ -36,7 +36,7 @@ def compare(task: PlantedTask, seed: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tasks", type=int, default=60)
+    parser.add_argument("--tasks", type=int, default=40)
     asked = parser.parse_args()
     random = np.random.RandomState(asked.seed)
     table = pd.DataFrame([compare(random_task(random), asked.seed) for _ in range(asked.tasks)])
@@ -46,4 +46,5 @@ if __name__ == "__main__":
         f"Brier score at 10 iterations, mean: {table[['brier', 'best_older', 'true_poses']].mean().round(3).to_dict()}"
     )
     print(f"Of {len(table)} tasks: lower on {(table.brier < table.best_older).sum()}, at most half on {halved.sum()}")
+    print(f"The true poses themselves have more than half on {(table.true_poses > table.best_older / 2).sum()}")
     print(f"Confidence within 0.05 of accuracy at 100 iterations on {calibrated.sum()}")

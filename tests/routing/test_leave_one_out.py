@@ -69,6 +69,7 @@ def test_scaling_and_turning_the_votes_changes_no_link(inputs, scale):
     plain, changed = route(votes), route(scale * votes @ turn)
     assert_close(changed.couplings, plain.couplings)
     assert_close(changed.outputs / scale, plain.outputs @ turn)
+    assert_close(route(scale * votes.float()).couplings, plain.couplings.float(), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"noise_shift": 0.0}])
@@ -119,9 +120,7 @@ def test_it_is_accurate_and_calibrated_on_gaussian_votes(task):
     assert abs(late["confidence"] - late["parent_accuracy"]) < 0.05
 
 
-@pytest.mark.parametrize(
-    "arch", [name for name in ARCHITECTURES if name.startswith(("caps", "face-caps", "resnet34-caps"))]
-)
+@pytest.mark.parametrize("arch", [name for name in ARCHITECTURES if "caps" in name and name != "scene-caps"])
 def test_every_capsule_architecture_gets_finite_gradients(arch):
     options = {"stem": "two-layer", "capsule_layers": 2} if arch == "resnet34-caps" else {}
     task = routelens.Task(tuple("abc"), (1, 20, 20), 20)
