@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.ticker import LogFormatterSciNotation, MaxNLocator
 
@@ -27,7 +28,7 @@ SHARES = {
     "entropy": "normalised entropy",
     "information": "input-parent information",
     "dead": "share of dead capsules",
-    "saturation": "share with their final parent",
+    "saturation": "have their final parent",
 }
 PANELS = SHARES | {"gradient": "gradient norm"}
 MOST_PANELS = 12
@@ -56,14 +57,12 @@ def plot_training(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure |
                 line_style([name for name in names if name].index(label)) if label else {"color": "0.2", "marker": "o"}
             )
             [handles[label]] = axes.plot(line.step, line["mean"], markevery=-(-len(line) // 12), **style)
-            axes.fill_between(
-                line.step, line["mean"] - line.reach, line["mean"] + line.reach, color=style["color"], alpha=0.15, lw=0
-            )
+            axes.fill_between(line.step, line.low, line.high, color=style["color"], alpha=0.15, lw=0)
         axes.set(xlabel="step", ylabel=literal(PANELS.get(measure, measure)))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         if measure in SHARES:
             axes.set_ylim(-0.03, 1.03)
-        elif measure == "gradient" and (lines[lines.measure == measure]["mean"] > 0).any():
+        elif measure == "gradient":
             axes.set_yscale("log")
             axes.yaxis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(0.6, 0.1)))
     for axes in grid.flat[len(measures) :]:
@@ -75,7 +74,7 @@ def plot_training(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure |
 
 
 def _lines(table: pd.DataFrame) -> pd.DataFrame:
-    """One row for each measure, label and step, with the `mean` and the `reach` of its interval."""
+    """One row for each measure, label and step, with the `mean`, and the `low` and `high` ends of its interval."""
     from scipy.stats import t  # late: half a second of imports
 
     drawn = [name for name in table.select_dtypes("number") if name.partition("/")[0] in PANELS or "." in name]
@@ -90,14 +89,14 @@ def _lines(table: pd.DataFrame) -> pd.DataFrame:
     if long.run.nunique() > 1 and long.layer[long.layer != ""].nunique() == 1:
         long = long.assign(layer="")
     labels = [", ".join(filter(None, map(str, pair))) for pair in zip(long.run, long.layer, strict=True)]
-    lines = (
-        long.assign(label=labels).groupby(["measure", "label", "step"], sort=False).value.agg(["mean", "sem", "count"])
-    )
-    return (
-        lines.assign(reach=lines["sem"] * t.ppf(0.975, lines["count"] - 1))
-        .reset_index()
-        .sort_values("step", kind="stable")
-    )
+    # A gradient is drawn on a log scale, so its mean and interval are taken there.
+    long = long.assign(label=labels, value=long.value.mask(long.measure == "gradient", np.log(long.value.clip(1e-30))))
+    lines = long.groupby(["measure", "label", "step"], sort=False).value.agg(["mean", "sem", "count"]).reset_index()
+    reach = lines["sem"] * t.ppf(0.975, lines["count"] - 1)
+    lines = lines.assign(low=lines["mean"] - reach, high=lines["mean"] + reach)
+    in_logs = lines.measure == "gradient", ["mean", "low", "high"]
+    lines.loc[in_logs] = np.exp(lines.loc[in_logs])
+    return lines.sort_values("step", kind="stable")
 
 
 def _runs(table: pd.DataFrame) -> Any:
