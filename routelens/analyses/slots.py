@@ -17,11 +17,12 @@ from routelens.capture.adapter import LINKS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
 from routelens.data.transforms import unit_range
-from routelens.drawing import AnyFigure, colour, literal
+from routelens.drawing import COLOURS, AnyFigure, literal
 from routelens.errors import InputError, NotApplicable, unknown
 from routelens.routing.maths import shares
 
-MOST_DRAWN = 8  # slots of an image: as many as there are colours
+TINTS = (*COLOURS[:6], "#F0E442", "#5D3A9B")  # black and grey would not show on a faded image
+MOST_DRAWN = len(TINTS)
 OPACITY = 0.8  # of a mask that is 1
 INCHES = 0.68  # for each picture
 
@@ -129,7 +130,7 @@ class SlotMasks(Analysis):
         """A row for each image: itself, the strongest slot at each place, and each slot's mask."""
         count = min(MOST_DRAWN, table.slot[table.layer == self._shown].nunique())
         grid = figure.subplots(len(self.images), count + 2, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-        colours = ListedColormap([*map(colour, range(count)), "white"])
+        colours = ListedColormap([*TINTS[:count], "white"])
         for row, (example, (pixels, by_layer)) in zip(grid, self.images.items(), strict=True):
             masks = by_layer[self._shown]
             drawn = np.sort(np.argsort(-masks.sum((1, 2)), kind="stable")[:count])
@@ -141,7 +142,7 @@ class SlotMasks(Analysis):
                 axes.spines[:].set(visible=True, color="0.7", linewidth=0.5)
             row[1].imshow(winners[masks.argmax(0)], cmap=colours, vmin=-0.5, vmax=count + 0.5, alpha=OPACITY, **place)
             for number, (axes, slot) in enumerate(zip(row[2:], drawn, strict=True)):
-                tint = np.broadcast_to(to_rgb(colour(number)), (*masks.shape[1:], 3))
+                tint = np.broadcast_to(to_rgb(TINTS[number]), (*masks.shape[1:], 3))
                 axes.imshow(np.dstack([tint, OPACITY * masks[slot]]), **place)
             for axes, title in zip(row, [f"image {example}", "strongest", *(f"slot {x}" for x in drawn)], strict=True):
                 axes.set_title(title, fontsize="small", pad=2)
