@@ -126,7 +126,7 @@ def test_an_incomplete_folder_is_refused(folder, copied, tmp_path, capsys):
         (["--rotate", 10], "reads text; leave out --rotate"),
         (["--data", "nowhere"], "no text file or folder nowhere"),
         (["--model-arg", "trust_remote_code=True"], "choose from: dtype, revision"),
-        (["--weights", "state.pt"], "--weights is for --model FILE.py:Class"),
+        (["--input-size", 8], "--input-size is for --model FILE.py:Class"),
     ],
 )
 def test_refusals(folder, tmp_path, capsys, more, complaint):
