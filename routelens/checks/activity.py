@@ -1,6 +1,7 @@
 """Faults of inaction: links that cannot move, activations that do not count, capsules that vanish."""
 
 from collections.abc import Iterator
+from math import prod
 
 import torch
 from torch import Tensor
@@ -61,21 +62,20 @@ def _wake_zero_weights(prober: Prober) -> None:
 
 
 def ignored_activations(prober: Prober) -> Iterator[Finding]:
-    for layer in prober.plain.layers.values():
-        if layer.steps[-1].layout.shape[-2] > 1:  # a lone input's weight always cancels in a mean
-            yield from (
-                _cancelled(prober, layer) if any(_weights_of(prober.plain, layer)) else _unused(prober.plain, layer)
-            )
+    run = prober.plain
+    for layer in run.layers.values():
+        if layer.layout.shape[-2] == 1:  # a lone input's weight always cancels in a mean
+            continue
+        for number, step in enumerate(layer.steps):
+            if step.total and (factors := [x for x in step.total.activations if not is_binary(run.values[x])]):
+                yield from _cancelled(prober, layer, number, factors)
+                break
+        else:
+            yield from _unused(run, layer)
 
 
-def _weights_of(run: ProbedPass, layer: Layer) -> list[list[int]]:
-    """For each step, the activations that multiply its links."""
-    factors = [step.total.activations if step.total else [] for step in layer.steps]
-    return [[each for each in step if not is_binary(run.values[each])] for step in factors]
-
-
-def _cancelled(prober: Prober, layer: Layer) -> Iterator[Finding]:
-    number, factors = next((number, step) for number, step in enumerate(_weights_of(prober.plain, layer)) if step)
+def _cancelled(prober: Prober, layer: Layer, number: int, factors: list[int]) -> Iterator[Finding]:
+    """`factors` are the activations that multiply the links of that step."""
     if not (nodes := changeable(prober.plain, factors)):
         return
     weakened = dict.fromkeys(nodes, lambda values: values * (1 - 0.5 * drawn(values)))
@@ -98,29 +98,19 @@ def _cancelled(prober: Prober, layer: Layer) -> Iterator[Finding]:
 
 
 def _unused(run: ProbedPass, layer: Layer) -> Iterator[Finding]:
-    graph, first, count = layer.graph, layer.weighted[0], layer.steps[-1].layout.shape[:-1]
+    graph, first, count = layer.graph, layer.weighted[0], prod(layer.layout.shape[:-1])
     for index, node in enumerate(graph.nodes[: first.node]):
-        if (
-            node.name in ("input", "sigmoid")
-            and graph.is_data(index)
-            and graph.size(index) == torch.Size(count).numel()
-        ):
-            later = (graph.nodes[each] for each in range(index + 1, len(graph.nodes)) if graph.depends(each, index))
-            values = run.values[index]
-            if (
-                all(each.name in ops.MOVES for each in later)
-                and not is_binary(values)
-                and 0 <= values.min() <= values.max() <= 1
-            ):
-                yield Finding(
-                    "ignored-activations",
-                    layer.name,
-                    graph.nodes[first.total.product if first.total else first.node].site,
-                    "The input activations are never used.",
-                    f"A tensor {list(node.shape)} has a value from 0 to 1 for each input, and nothing reads it.",
-                    "Multiply the links by the input activations before the weighted sum.",
-                )
-                return
+        if node.name not in ("input", "sigmoid") or not graph.is_data(index) or node.size != count:
+            continue
+        values = run.values[index]
+        unread = all(x.name in ops.MOVES for n, x in enumerate(graph.nodes) if n > index and graph.depends(n, index))
+        if unread and not is_binary(values) and 0 <= values.min() <= values.max() <= 1:
+            site = graph.nodes[first.total.product if first.total else first.node].site
+            evidence = f"A tensor {list(node.shape)} has a value from 0 to 1 for each input, and nothing reads it."
+            fix = "Multiply the links by the input activations before the weighted sum."
+            fault = "The input activations are never used."
+            yield Finding("ignored-activations", layer.name, site, fault, evidence, fix)
+            return
 
 
 def dead_capsules(prober: Prober) -> Iterator[Finding]:

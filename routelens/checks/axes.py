@@ -17,11 +17,8 @@ from routelens.checks.finding import Finding
 from routelens.checks.patches import with_axis
 from routelens.checks.prober import ProbedPass, Prober
 
-SOFTMAX_FIX = "Normalise over {}. The sums will change in size, so rescale the weights."
-OUTPUTS = "the axis of the outputs"
-MARK_FIX = "If the mark has the two axes the wrong way round, name them with its inputs= and outputs=. Otherwise:"
-SQUASH_FIX = "Take the norm over {}."
-POSES = "the axis that holds each capsule's pose"
+MARK_FIX = "If the mark has the two axes the wrong way round, name them with its inputs= and outputs=. Otherwise: "
+SOFTMAX_FIX = "Normalise over the axis of the outputs{}. The sums will change in size, so rescale the weights."
 
 
 def softmax_axis(prober: Prober) -> Iterator[Finding]:
@@ -33,7 +30,7 @@ def softmax_axis(prober: Prober) -> Iterator[Finding]:
         elif recorded.kind == "capsules" and normalised_over(links, -2) and not (layer and _fills_slots(layer)):
             # No softmax was seen, so only the sums can tell.
             fault = "The links are normalised over the inputs, not the outputs."
-            fix = f"{MARK_FIX} " * bool(layer) + SOFTMAX_FIX.format(OUTPUTS)
+            fix = MARK_FIX * bool(layer) + SOFTMAX_FIX.format("")
             yield Finding("softmax-axis", name, prober.site(name), fault, _sums(links), fix)
 
 
@@ -53,13 +50,11 @@ def _wrong_axis(layer: Layer, step: Step, links: Tensor) -> Finding:
         axis = f"axis {ops.axis_of(node, len(node.shape))} of {list(node.shape)}{implied}"
         fault, call = f"The softmax runs over {over}, {axis}, not the outputs alone.", node
     else:
-        fault, call = (
-            f"The links are normalised over {over}, not the outputs alone.",
-            divisor_of(graph.nodes, node) or node,
-        )
+        fault = f"The links are normalised over {over}, not the outputs alone."
+        call = divisor_of(graph.nodes, node) or node
     outputs = [graph.traced_back(step.node, each.in_links, step.normaliser) for each in step.roles.outputs]
     right = _whole_axis(outputs, node.shape)
-    fix = SOFTMAX_FIX.format(OUTPUTS if right is None else f"{OUTPUTS}, dim={right}")
+    fix = SOFTMAX_FIX.format("" if right is None else f", dim={right}")
     return Finding("softmax-axis", layer.name, call.site, fault, _sums(links), fix, _axis_patch(layer, call, right))
 
 
@@ -117,7 +112,7 @@ def _output_squash(layer: Layer, run: ProbedPass) -> Iterator[Finding]:
 
 def _squash_finding(layer: Layer, squash: Squash, fault: str, evidence: str, axis: int | None) -> Finding:
     norm = layer.graph.nodes[squash.norm]
-    fix = SQUASH_FIX.format(POSES if axis is None else f"{POSES}, dim={axis}")
+    fix = "Take the norm over the axis that holds each capsule's pose" + ("." if axis is None else f", dim={axis}.")
     return Finding("squash-axis", layer.name, norm.site, fault, evidence, fix, _axis_patch(layer, norm, axis))
 
 

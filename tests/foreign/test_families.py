@@ -16,7 +16,7 @@ EXCEPTIONS = {
 }
 # One of each kind of gate. The rest run with ROUTELENS_ALL_FAMILIES=1.
 USUAL = """mixtral qwen2_moe olmoe deepseek_v2 deepseek_v3 deepseek_v4 gpt_oss granitemoe jetmoe llama4 longcat_flash
-phimoe switch_transformers gemma4 inkling zaya""".split()  # noqa: SIM905
+phimoe switch_transformers gemma4 inkling inkling2 qwen4_moe zaya""".split()  # noqa: SIM905
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

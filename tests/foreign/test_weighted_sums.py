@@ -88,6 +88,7 @@ NORMALISERS = {
     "softmin": lambda b: F.softmin(-b, 2),
     "gumbel": lambda b: F.gumbel_softmax(b, dim=2),
     "l1": lambda b: F.normalize(F.softplus(b), p=1, dim=2),
+    "l1, by hand": lambda b: (e := b.exp()) / e.norm(p=1, dim=2, keepdim=True),
     "kernel": lambda b: (k := 1 / (1 + b * b)) / k.sum(2, keepdim=True),
     "sigmoid": torch.sigmoid,
     "relu": lambda b: F.relu(b + 0.25),

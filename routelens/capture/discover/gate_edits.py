@@ -116,8 +116,6 @@ class Overruler:
         natural = results[-1] if results[-1].ndim == scores.ndim else results[-1].unsqueeze(axis)
         numbers = self.numbering.of(node.operands[0])
         wanted, used = self.after.detach()[numbers].abs(), self.before[numbers] != 0
-        if scores.shape[axis] not in self.plan.layout.shape and scores.ndim > len(self.plan.shape):
-            return results  # it rates groups of experts
         # A choice among scores that were masked since an earlier one picks the next in rank.
         masked = any(picks(recorder.nodes, x) for x in shares.path_to(recorder.nodes, node.operands[0])[1:])
         taken = self.taken.get(scores.shape) if masked and natural.shape[axis] == 1 else None

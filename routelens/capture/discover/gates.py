@@ -110,13 +110,10 @@ def _by_score(numbering: Numbering, indices: list[int], missing: float = 0.0) ->
     scores = numbering.nodes[numbering.scores]
     values = torch.cat([numbering.values[each].flatten() for each in indices])
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    if missing and values.numel() == scores.size and all(numbering.keeps_order(each) for each in indices):
-        return values.view(scores.shape)
     numbers = torch.cat([numbering.of(each).flatten() for each in indices])
     start = values.new_full((scores.size + 1,), missing)
-    return (start.scatter(0, numbers, values) if missing else start.index_add(0, numbers, values))[1:].view(
-        scores.shape
-    )
+    filled = start.scatter(0, numbers, values) if missing else start.index_add(0, numbers, values)
+    return filled[1:].view(scores.shape)
 
 
 def picks(nodes: shares.Nodes, index: int) -> bool:
@@ -130,7 +127,8 @@ def picks(nodes: shares.Nodes, index: int) -> bool:
 def find_gate(graph: OpGraph, scores: int, paths: Paths) -> Gate | None:
     """`paths` all start at `scores`."""
     shape = graph.nodes[scores].shape
-    axes = [x for x in range(len(shape)) if shape[x] > 1 and graph.holders(scores, span_of(shape, x)) == {"weights"}]
+    holders = [graph.holders(scores, span_of(shape, x)) if shape[x] > 1 else None for x in range(len(shape))]
+    axes = [axis for axis, sides in enumerate(holders) if sides in ({"weights"}, {"maps"})]
     if not graph.is_data(scores) or (learned := span_over(shape, axes)) is None:
         return None
     # All that one line does is alike, so its first product speaks for it.

@@ -195,7 +195,10 @@ class OpGraph:
         return next(filter(None, (self.traced_back(*each, target) for each in earlier)), None)
 
     def holders(self, index: int, span: Span) -> set[str]:
-        """Which sides of the nearest learned linear map have this axis: "weights", "data", both or neither."""
+        """Which sides of the nearest learned linear map have this axis: "weights", "data", both or neither.
+
+        It is "maps" where each entry comes from a map of its own.
+        """
         sides: set[str] = set()
         waiting, seen = [(index, span)], set()
         while waiting:
@@ -211,8 +214,8 @@ class OpGraph:
                     sides |= {"weights" if self.is_learned(each) else "data" for each, _ in self.earlier(index, span)}
             elif earlier := list(self.earlier(index, span)):
                 waiting += earlier
-            elif node.name in ops.JOINS and len({self.maker(each) for each in node.operands}) > 1:
-                sides.add("weights")  # each entry has a map of its own
+            elif node.name in ops.JOINS and len({self.maker(each) for each in node.operands}) == span.size > 1:
+                sides.add("maps")
         return sides
 
     def maker(self, index: int, without: int | None = None) -> frozenset[int]:

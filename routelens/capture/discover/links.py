@@ -36,8 +36,6 @@ def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
         elif index == origin or _is_neutral(graph, index, others):
             continue
         elif _masks(graph, index, others):
-            if len({_axis_at(graph, each, index) for each in found} - {None}) > 1:
-                break
             kept = (Candidate(index, axis, x.normaliser, True) for x in found if (axis := _axis_at(graph, x, index)))
             found = list(kept)[:1] or _chosen_along(graph, path[:place], index)
             unnormalised.append(index)

@@ -23,10 +23,6 @@ class Numbering:
     def covers(self, index: int) -> bool:
         return index in self._numbers or path_to(self.nodes, index)[0] == self.scores
 
-    def keeps_order(self, index: int) -> bool:
-        """Whether a node of the scores' size has them all where they were."""
-        return not any(self.nodes[x].name in ops.PERMUTES | ops.CHOICES for x in path_to(self.nodes, index)[1:])
-
     def of(self, index: int) -> Tensor:
         if index not in self._numbers:
             self._numbers[index] = self._moved(index, path_to(self.nodes, index, limit=2)[0])
@@ -38,9 +34,8 @@ class Numbering:
             return numbers.reshape(node.shape)
         if node.name in ops.CHOICES and (axis := ops.axis_of(node, numbers.ndim)) is not None and node.part == 0:
             chosen = self.values[index + 1]
-            return numbers.gather(axis, chosen if chosen.ndim == numbers.ndim else chosen.unsqueeze(axis)).view(
-                node.shape
-            )
+            chosen = chosen if chosen.ndim == numbers.ndim else chosen.unsqueeze(axis)
+            return numbers.gather(axis, chosen).view(node.shape)
         if node.reduces or node.name == "einsum":
             return self._summed(index, source)
         filled = node.name in ops.SCATTERS and source == node.operands[0]  # some scores are overwritten by a constant
@@ -78,8 +73,6 @@ class Numbering:
             return node.rerun(lambda each: terms if each == source else self.values[each].cpu().double())
 
         numbers = present * self.of(source).cpu()
-        if node.name != "einsum" and node.name not in ops.SUMS:
-            return summed(numbers).long().to(self.device)
-        if (summed(present) > 1).any():
+        if node.name in ops.SUMS | {"einsum"} and (summed(present) > 1).any():
             raise Unreadable("it adds up the weights of several experts before it uses them")
         return summed(numbers).long().to(self.device)

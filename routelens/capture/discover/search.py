@@ -224,6 +224,7 @@ class LayerSearch:
                 weights = graph.original(min(node.operands, key=graph.size))
                 self.problems[weights] = "they weigh votes as those of other steps do, but were not recognised"
         known = {squash_of(graph, self.squashes, total.node) for total in totals}
+        known |= {each for each in self.squashes if each.output in links}  # an L1 norm may make the links
         whole = not self._skipped and not any(factor.is_looped for total in totals for factor in total.factors)
         unknown = [(each.norm, each.vectors) for each in self.squashes if each not in known and whole]
         for earlier, later in self._repeated(unknown):

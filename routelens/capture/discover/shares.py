@@ -77,10 +77,8 @@ def _share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
         masked = all(nodes[each].is_mask for each in node.operands if each != own)
         return WEIGHED if others else inherited if masked and name == "einsum" else 0
     if name in ops.PRODUCTS and others and others[0].size != nodes[own].size:
-        other = node.operands[node.operands[0] == own]
-        origins = {origin_of(nodes, path_to(nodes, each)) for each in (own, other) if others[0].flags & SHARES}
-        if others[0].flags & SHARES and (len(origins) == 1 or nodes[own].name in ops.RECIPROCALS):
-            return inherited  # they are rescaled by their own sums
+        if others[0].flags & SHARES and nodes[own].name in ops.RECIPROCALS:
+            return inherited  # they are divided by their own sums
         if others[0].size < nodes[own].size:  # the inputs' activations, which may be all that a last layer routes
             return inherited | WEIGHED * bool(nodes[own].flags & NORMALISED)
         # Of two sets of normalised shares, the smaller may be a gate's weights or the activations of links.
