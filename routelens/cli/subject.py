@@ -111,7 +111,7 @@ def open_subject(
     **foreign: Any,
 ) -> Subject:
     """`usual_limit` applies if no `limit` is given. `foreign` are the options of `open_foreign`."""
-    if (weights := foreign.get("weights")) and not weights.exists():
+    if (weights := foreign.get("weights")) and names_code(model) and not weights.exists():
         raise InputError(f"no checkpoint at {weights}")
     if (names_code(model) or model.startswith(PREFIX)) and not data and not is_own_checkpoint(weights):
         raise InputError("a model of your own names no data set; give --data")

@@ -19,3 +19,9 @@ def keep_freed_memory(keep: bool = True) -> None:
         for option, value in ({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1} if keep else USUAL).items():
             ctypes.CDLL(None).mallopt(option, value)
         _keeping = keep
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand back the free blocks that lie between live ones, which it otherwise keeps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

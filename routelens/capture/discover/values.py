@@ -10,6 +10,7 @@ from torch import Tensor
 
 from routelens.capture.discover import operations as ops, shares
 from routelens.capture.discover.operations import SHARES, WEIGHED, Node
+from routelens.kernels.memory import return_freed_memory
 
 Trail = dict[int, Tensor]  # by node: the values that a tensor of shares was made from, and its own
 
@@ -35,6 +36,7 @@ class ValueStore:
         self._borrowed: dict[int, list[int]] = {}  # by storage: values that the model could still overwrite
         self._sum_sizes: set[int] = set()
         self._latest_sum = ""
+        self._forgotten = 0  # steps
 
     def note(self, nodes: list[Node], index: int, results: list[Tensor], operands: Mapping[int, Tensor]) -> None:
         """Keep what may be links, the choices that they went through, and what may be squashed outputs."""
@@ -115,6 +117,10 @@ class ValueStore:
         steps.append(self._steps[origin])
         if len(steps) > (self.last_steps or 0):
             steps.popleft().clear()
+            self._forgotten += 1
+            # Our small notes of each step split the blocks that the model frees, so that it cannot use them again.
+            if self._forgotten % 16 == 0:
+                return_freed_memory()
 
 
 def storage_of(tensor: Tensor) -> int:
