@@ -35,6 +35,8 @@ class Settings:
     stem: str = setting("resnet34", "Feature extractor of resnet34-caps.", choices="resnet34 two-layer small")
     capsule_layers: int = setting(1, "Routed layers of resnet34-caps.", low=1, high=64)
     regroup: bool = setting(False, "Group the neurons of resnet34-caps into capsules in an arbitrary order.")
+    unsquashed: bool = setting(False, "Do not squash the capsules that resnet34-caps gives to its first routed layer.")
+    weight_std: float | None = setting(None, "Initial scale of resnet34-caps' vote weights; 0.1, or 0.5 under em.")
     decoder: bool = setting(False, "Add the decoder and its reconstruction loss.")
     class_gain: float = setting(0.1, "Initial scale of the votes for the classes, in the face models; P1 has 1.")
     readout: str = setting(
@@ -85,7 +87,8 @@ class Settings:
         "Raise w from 0 at every step, or at every epoch, or hold it.",
         choices="ramp staircase constant",
     )
-    ramp_epochs: int | None = setting(None, "Epochs that the rise takes; the whole run if not given.", low=1)
+    plain_share: float = setting(0.4, "Share of the run that has no entropy loss, before a ramp starts.", high=0.99)
+    ramp_epochs: int | None = setting(None, "Epochs that the rise takes; the rest of the run if not given.", low=1)
     entropy_mix: str = setting("blend", "blend: (1 - w) task + w H. add: task + w H.", choices="blend add")
     entropy_reduction: str = setting("mean", "Average H over the batch, or sum it as P1 did.", choices="mean sum")
 

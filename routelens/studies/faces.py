@@ -38,8 +38,10 @@ def swap_held_out_faces(data: FoundData, settings: Settings, folder: Path) -> Pa
 
 def face_metrics(model: Network, swapped: Path, limit: int | None) -> dict[str, float]:
     table = summarise(score_faces(model, swapped, all_faces=True, limit=limit))
-    row = table[(table.measure == "score") & (table.control == "intact")].iloc[0]
-    return {"intact": row.control_mean, "swapped": row.swapped_mean, "fall": 100 * row.fall, "auroc": row.auroc}
+    intact = table[table.control == "intact"].set_index("measure")
+    row, lengths = intact.loc["score"], {"intact_length": intact.control_mean["length"]} if len(intact) > 1 else {}
+    scores = {"intact": row.control_mean, "swapped": row.swapped_mean, "fall": 100 * row.fall, "auroc": row.auroc}
+    return scores | lengths | {"template": row.template_auroc, "patches": row.patches_auroc}
 
 
 def write_example(swapped: Path, path: Path) -> None:

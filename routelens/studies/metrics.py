@@ -39,6 +39,7 @@ METRICS = {
     "best_accuracy": Metric("best accuracy (%)"),
     "flipped": Metric("predictions flipped (%)"),
     "overconfidence": Metric("confidence less accuracy (%)"),
+    "link_overconfidence": Metric("overconfidence of links (%)", "link-overconfidence", "overconfidence"),
     "entropy": Metric("entropy, summed over layers", "entropy", "entropy", "sum"),
     "information": Metric("information, summed over layers", "entropy", "information", "sum"),
     "near_zero": Metric("links near 0 (%)", "polarization", "near_zero"),
@@ -54,8 +55,11 @@ METRICS = {
     "swapped": Metric("face score, swapped"),
     "fall": Metric("fall on swapped faces (%)"),
     "auroc": Metric("AUROC, intact over swapped"),
+    "template": Metric("AUROC of a template"),
+    "patches": Metric("AUROC of local patches"),
+    "intact_length": Metric("face capsule's length, intact"),
 }
-FACE_METRICS = {"intact", "swapped", "fall", "auroc"}
+FACE_METRICS = {"intact", "swapped", "fall", "auroc", "template", "patches", "intact_length"}
 
 
 def find_metric(name: str) -> Metric:

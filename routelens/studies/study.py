@@ -57,7 +57,7 @@ class Study:
     def cells(self, scale: str) -> list[Cell]:
         cells: list[Cell] = []
         for (model, of_model), (variant, of_variant) in product(self.models.items(), self.variants.items()):
-            if variant not in of_model.get("variants", self.variants):
+            if variant not in (of_model | _table(of_model, scale)).get("variants", self.variants):
                 continue
             settings, extra = _merged([self.settings, of_model, of_variant], scale)
             if len(cells) + extra["seeds"] * len(self.tests) > MAX_CELLS:
@@ -182,7 +182,7 @@ def _checked_study(name: str, values: dict[str, Any]) -> Study:
         raise unknown("published study", study.published, bundled_studies())
     if study.baseline and study.baseline not in (names := [*study.models, *study.variants, *study.tests]):
         raise unknown("baseline", study.baseline, filter(None, names))
-    for model in study.models.values():
+    for model in (each | _table(each, scale) for each in study.models.values() for scale in SCALES):
         if not isinstance(model.get("variants", []), list):
             raise InputError(f"variants must be a list of names, not {model['variants']!r}")
         if wrong := [each for each in model.get("variants", []) if str(each) not in study.variants]:

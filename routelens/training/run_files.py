@@ -101,6 +101,8 @@ def _kept_in(folder: Path) -> list[Path]:
 def _identity(info: dict[str, Any]) -> dict[str, Any]:
     """What must be the same for a run to resume. Where its files lie does not count."""
     settings = info["settings"]
+    if settings["entropy_weight"] and settings["entropy_schedule"] == "ramp":
+        settings = {"plain_share": 0.0} | settings  # the ramps of version 0.1 began at once
     code = {f"the code of its {part}": info[key] for part in ("router", "model") if (key := f"{part}_digest") in info}
     return (
         settings

@@ -29,8 +29,10 @@ class Schedule:
         settings = self.settings
         if settings.entropy_schedule == "constant":
             return settings.entropy_weight
-        length = settings.ramp_epochs * self.steps_per_epoch if settings.ramp_epochs else self.steps
+        # Links that sharpen before the model has learned anything can keep it from ever learning.
+        plain = int(settings.plain_share * self.steps) if settings.entropy_schedule == "ramp" else 0
+        length = settings.ramp_epochs * self.steps_per_epoch if settings.ramp_epochs else self.steps - plain
         by_epoch = settings.entropy_schedule == "staircase" and length > self.steps_per_epoch  # one stair never rises
         stage = self.steps_per_epoch if by_epoch else 1
         stages = math.ceil(length / stage)
-        return settings.entropy_weight * min(1.0, step // stage / max(stages - 1, 1))
+        return settings.entropy_weight * min(1.0, max(step - plain, 0) // stage / max(stages - 1, 1))

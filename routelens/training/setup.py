@@ -23,7 +23,16 @@ from routelens.training.own_model import build_own
 from routelens.user_code import find_name, names_code, source_file
 
 log = logging.getLogger("routelens")
-ARCHITECTURE_OPTIONS = ("stem", "capsule_layers", "regroup", "decoder", "class_gain", "readout")
+ARCHITECTURE_OPTIONS = (
+    "stem",
+    "capsule_layers",
+    "regroup",
+    "unsquashed",
+    "weight_std",
+    "decoder",
+    "class_gain",
+    "readout",
+)
 IMAGE_SETTINGS = ("size", "fit", "mean", "std", "flip", "shift", "rotate", "jitter", "test_shift", "test_rotate")
 
 
@@ -88,6 +97,7 @@ def idle_settings(settings: Settings, model: Network) -> list[str]:
         "link_scale": (not routed, "uniform or random links"),
         "reconstruction_weight": (settings.decoder, "the decoder"),
         "entropy_weight": (routed and not settings.detach_links, "routed links that are not detached"),
+        "plain_share": (settings.entropy_schedule == "ramp", "entropy_schedule ramp"),
         **dict.fromkeys(["lr_drops", "lr_decay"], (settings.lr_schedule == "steps", "lr_schedule steps")),
         **dict.fromkeys(["router", "iters", "links"], (model.is_routed, "a capsule network")),
     }

@@ -47,7 +47,7 @@ def test_p1s_ramp():
 
 @pytest.mark.parametrize("schedule", ["ramp", "staircase"])
 def test_the_weight_rises_within_a_single_epoch(schedule):
-    ramp = Schedule(Settings(entropy_weight=0.4, entropy_schedule=schedule, epochs=1), 5)
+    ramp = Schedule(Settings(entropy_weight=0.4, entropy_schedule=schedule, epochs=1, plain_share=0), 5)
     assert [ramp.entropy_weight(step) for step in range(5)] == approx([0, 0.1, 0.2, 0.3, 0.4])
 
 
@@ -57,3 +57,9 @@ def test_learning_rates():
     assert Schedule(Settings(lr=1, lr_schedule="steps", lr_decay=0.95), 10).learning_rate(25) == approx(0.95**2)
     cosine = Schedule(Settings(lr=1, steps=1000), 10)
     assert [cosine.learning_rate(step) for step in (0, 500, 999)] == approx([0.02, 0.5, 0], abs=1e-5)
+
+
+def test_by_default_the_ramp_starts_after_plain_steps():
+    ramp = Schedule(Settings(entropy_weight=0.8, steps=2000), 40)
+    assert [ramp.entropy_weight(step) for step in (0, 799, 800, 1400, 1999)] == approx([0, 0, 0, 0.4, 0.8], abs=1e-3)
+    assert Schedule(Settings(entropy_weight=0.8, steps=2000, ramp_epochs=5), 40).entropy_weight(999) == 0.8

@@ -34,10 +34,10 @@ class Primary(nn.Module):
 
     order: Tensor
 
-    def __init__(self, router: str, regroup: bool) -> None:
+    def __init__(self, router: str, regroup: bool, unsquashed: bool) -> None:
         super().__init__()
         self.gate = nn.Conv2d(FEATURES, TYPES, 1) if router in UNPOOLED else None
-        self.capsules = AsCapsules(DIM, squashed=router not in UNPOOLED + UNSQUASHED)
+        self.capsules = AsCapsules(DIM, squashed=not unsquashed and router not in UNPOOLED + UNSQUASHED)
         # A generator of its own, so that regrouping changes no initial weight.
         shuffled = torch.randperm(FEATURES, generator=torch.Generator().manual_seed(0), device="cpu")
         self.register_buffer("order", shuffled if regroup else torch.arange(FEATURES))
@@ -56,6 +56,8 @@ def resnet34_caps(
     capsule_layers: int = 1,
     regroup: bool = False,
     decoder: bool = False,
+    unsquashed: bool = False,
+    weight_std: float | None = None,
 ) -> Network:
     if stem == "resnet34":
         features = resnet(task.channels, (64, 128, 256, FEATURES), (3, 4, 6, 3))
@@ -65,11 +67,11 @@ def resnet34_caps(
             features += [nn.Conv2d(inputs, width, kernel, stride, kernel // 2), nn.BatchNorm2d(width), nn.ReLU()]
             inputs = width
     outputs = {f"layer{number}": TYPES for number in range(1, capsule_layers)} | {"classes": len(task.classes)}
-    options = LAYER_OPTIONS.get(routing.router, {})
+    options = LAYER_OPTIONS.get(routing.router, {}) | ({} if weight_std is None else {"weight_std": weight_std})
     layer: Any = DenseCapsules if capsule_layers == 1 else partial(RescaledCapsules, gain=_gain(routing))
     network = Network(
         task,
-        nn.Sequential(*features, Primary(routing.router, regroup)),
+        nn.Sequential(*features, Primary(routing.router, regroup, unsquashed)),
         {name: layer(TYPES, DIM, count, DIM, routing, **options) for name, count in outputs.items()},
         ActivationReadout(),
         scores_are_lengths=routing.router_class.bounded_length,
