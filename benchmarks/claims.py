@@ -10,8 +10,10 @@ from routelens.studies.results import load_results
 from routelens.studies.summary import mean_and_interval
 
 FIGURES = Path(__file__).parents[1] / "figures"
-FOLDERS = {"faces": "faces-quick-stand-in-data", "both-papers": "both-papers-quick-stand-in-data"}
+FOLDERS = {"both-papers": "both-papers-quick-stand-in-data"}
 ROUTERS = ["OptimCaps", "CapsNet", "EMCaps", "GroupCaps", "AttnCaps"]
+MARGIN = 1.0  # points of accuracy that count as no difference
+LEARNED = 99.5 - 10  # Paik et al. reach about 99.5% on MNIST
 
 
 @cache
@@ -44,9 +46,9 @@ def both_papers() -> str:
     def of(metric: str, digits: int) -> Callable[[str], str]:
         return lambda model: level(seeds("both-papers", metric, model, test="as trained"), digits)
 
-    columns = {"Entropy": of("entropy", 2), "Information": of("information", 2)}
-    columns |= {"Accuracy, %": of("accuracy", 1), "AUROC": of("auroc", 2)}
-    return table("Routing", runs("both-papers").model.unique(), columns)
+    columns = {"Accuracy, %": of("accuracy", 1), "Entropy": of("entropy", 2), "Information": of("information", 2)}
+    learned = runs("both-papers").groupby("model", sort=False).status.agg(lambda each: (each == "done").all())
+    return table("Routing", learned.index[learned], columns)
 
 
 def ten_iterations() -> str:
@@ -66,95 +68,83 @@ def ten_iterations() -> str:
     return table("From 3 to 10 iterations", ["dynamic", "dynamic, ramp", "calibrated 0.1"], columns)
 
 
-def entropy_share() -> str:
-    def of(study: str, model: str, layers: int, ramp: str) -> Callable[[str], str]:
-        return lambda variant: level(seeds(study, "entropy", model, variant.replace("sch", ramp)) / layers, 2)
-
-    columns = {"Faces, caps2": of("faces", "caps2", 5, "sch")}
-    columns["Fashion-MNIST, caps1"] = of("entropy-fashion-mnist", "caps1", 3, "sch1")
-    columns["CIFAR-10, caps1"] = of("entropy-cifar10", "caps1", 4, "sch1")
-    return table("Setting", ["unreg", "sda", "0.4", "0.8", "sch", "ramp"], columns)
-
-
-def swapped_faces() -> str:
-    def of(metric: str, row: str) -> pd.Series:
-        return seeds("faces", metric, *row.split(" ", 1))
-
-    rows = [f"caps2 {variant}" for variant in ("equal", "unreg", "sda", "ramp", "sch", "0.4", "0.8")]
-    columns: dict[str, Callable[[str], str]] = {
-        "Collapsed": lambda row: f"{(of('status', row) == 'collapsed').sum()} of 3",
-        "Accuracy, %": lambda row: f"{of('accuracy', row).mean():.1f}",
-        "Fall, %": lambda row: level(of("fall", row)),
-        "Fall less unreg's": lambda row: "" if "unreg" in row else change(of("fall", row) - of("fall", "caps2 unreg")),
-        "AUROC": lambda row: level(of("auroc", row), 2),
-    }
-    return table("Model", [*rows, "cnn1 plain", "cnn1 P1's margin", "cnn2 plain", "cnn3 plain"], columns)
-
-
-def entropy_cost() -> str:
-    def of(study: str) -> Callable[[str], str]:
-        unregularised = seeds(study, "accuracy", "caps1", "unreg")
-        return lambda variant: change(seeds(study, "accuracy", "caps1", variant) - unregularised)
-
-    columns = {"Fashion-MNIST": of("entropy-fashion-mnist"), "CIFAR-10": of("entropy-cifar10")}
-    return table("Setting", ["0.4", "0.8", "sch1", "sch2", "ramp"], columns)
-
-
 def gain(study: str, ours: str, other: str, test: str = "") -> Callable[[str], str]:
     return lambda model: change(
         seeds(study, "accuracy", model, ours, test) - seeds(study, "accuracy", model, other, test)
     )
 
 
-def against_baselines() -> str:
-    pairs = [("r=3", "uniform"), ("r=3", "random"), ("r=10", "r=3")]
-    return table("Router", ROUTERS, {f"{a} less {b}": gain("routing-cifar10", a, b) for a, b in pairs})
-
-
-def robustness() -> str:
-    tests = {"Rotated by ±180°": ("routing-rotation", "±180°"), "Moved": ("routing-translation", "moved")}
+def against_uniform() -> str:
+    tests = {
+        "CIFAR-10": ("routing-cifar10", ""),
+        "MNIST, ±30°": ("routing-rotation", "±30°"),
+        "MNIST, ±180°": ("routing-rotation", "±180°"),
+        "MNIST, moved": ("routing-translation", "moved"),
+    }
     return table(
         "Router", ROUTERS, {name: gain(study, "r=3", "uniform", test) for name, (study, test) in tests.items()}
     )
 
 
-def retested(metric: str, test: str) -> Callable[[str], pd.Series]:
-    return lambda model: seeds("removal-cifar10", metric, model, "r=3", test)
+def head(metric: str, model: str, test: str = "as trained") -> pd.Series:
+    return seeds("heads-mnist", metric, model, test=test)
 
 
-def moved_by(metric: str, test: str, digits: int = 1) -> Callable[[str], str]:
-    return lambda model: change(retested(metric, test)(model) - retested(metric, "as trained")(model), digits)
+def outcome(model: str, *above: tuple[pd.Series, float]) -> str:
+    """Whether each of these values lies above its threshold, for a head that learned."""
+    if (head("status", model) != "done").any() or head("accuracy", model).mean() < LEARNED:
+        return "did not learn"
+    intervals = [(*mean_and_interval(values)[1:], threshold) for values, threshold in above]
+    if all(low > threshold for low, _, threshold in intervals):
+        return "yes"
+    return "no" if any(high < threshold for _, high, threshold in intervals) else "undecided"
+
+
+def by_head(columns: dict[str, Callable[[str], str]]) -> str:
+    return table("Head", runs("heads-mnist").model.unique(), columns)
 
 
 def removal() -> str:
-    columns = {"Accuracy, points": moved_by("accuracy", "uniform links")}
-    columns["Predictions flipped, %"] = lambda model: level(retested("flipped", "uniform links")(model))
-    return table("Router", ROUTERS, columns)
+    def lost(model: str) -> pd.Series:
+        return head("accuracy", model, "uniform links") - head("accuracy", model)
+
+    return by_head(
+        {
+            "Accuracy, %": lambda model: level(head("accuracy", model)),
+            "Change with uniform links": lambda model: change(lost(model)),
+            "Harmless": lambda model: outcome(model, (lost(model), -MARGIN)),
+        }
+    )
 
 
 def polarization() -> str:
-    columns = {"Change in entropy": moved_by("entropy", "10 iterations", 3)}
-    for name, metric in [("Near 0 at 10, %", "near_zero"), ("Near 1 at 10, %", "near_one")]:
-        columns[name] = lambda model, metric=metric: level(retested(metric, "10 iterations")(model))
-    columns["Change in overconfidence"] = moved_by("overconfidence", "10 iterations")
-    columns["The same, if trained with 10"] = lambda model: change(
-        seeds("removal-cifar10", "overconfidence", model, "r=10", "as trained")
-        - retested("overconfidence", "as trained")(model)
+    return by_head(
+        {
+            "Near 0 at 3, %": lambda model: level(head("near_zero", model)),
+            "Near 0 at 10, %": lambda model: level(head("near_zero", model, "10 iterations")),
+            "Near 1 at 10, %": lambda model: level(head("near_one", model, "10 iterations")),
+            "Polarized": lambda model: outcome(model, (head("near_zero", model, "10 iterations"), 50)),
+        }
     )
-    return table("Router", ROUTERS, columns)
 
 
-TABLES = [
-    both_papers,
-    ten_iterations,
-    entropy_share,
-    swapped_faces,
-    entropy_cost,
-    against_baselines,
-    robustness,
-    removal,
-    polarization,
-]
+def overconfidence() -> str:
+    def at_ten(model: str) -> pd.Series:
+        return head("link_overconfidence", model, "10 iterations")
+
+    def rise(model: str) -> pd.Series:
+        return at_ten(model) - head("link_overconfidence", model)
+
+    return by_head(
+        {
+            "At 10": lambda model: change(at_ten(model)),
+            "Change from 3 to 10": lambda model: change(rise(model)),
+            "Made overconfident": lambda model: outcome(model, (rise(model), 0), (at_ten(model), 0)),
+        }
+    )
+
+
+TABLES = [both_papers, ten_iterations, against_uniform, removal, polarization, overconfidence]
 
 if __name__ == "__main__":
     print("\n\n".join(make() for make in TABLES))

@@ -13,12 +13,13 @@ from torch.nn.functional import conv2d, normalize
 from routelens.data.dataset import at_most
 from routelens.data.images import read_image, resize
 from routelens.parts.layout import counterpart
-from routelens.parts.manifest import FACE_COLUMNS
+from routelens.parts.manifest import FACE_COLUMNS, boxes_in
 from routelens.parts.swap import Box
 
 FILTERS = 64
 FACE_SIDE = 64  # pixels
 MOST_TYPICAL = 200  # intact faces that show what is typical
+RIDGE = 1e-3  # of each filter's variance is added to it, so that few faces still give a distance
 BATCH = 16
 
 
@@ -52,24 +53,33 @@ def blind_scores(folder: Path, faces: pd.DataFrame, kinds: dict[str, pd.DataFram
     for side in (0, 1) if half.any() else ():
         others = faces[half != side]
         typical = torch.cat(list(_faces(folder, others.iloc[at_most(np.arange(len(others)), MOST_TYPICAL)], "intact")))
-        mean_face, responses = normalize(template(typical).mean(0), dim=0), patches(typical)
-        usual, spread = responses.mean(0), responses.std(0, correction=0) + 1e-6
+        mean_face, responses = normalize(template(_grey(typical)).mean(0), dim=0), patches(typical).double()
+        usual, covariance = responses.mean(0), responses.T.cov(correction=0)
+        precision = (covariance + (RIDGE * covariance.diag() + 1e-12).diag()).inverse()
         for kind, rows in kinds.items():
             places = np.flatnonzero(half[rows.index] == side)
             for start, images in enumerate(_faces(folder, rows.iloc[places], kind)):
                 batch = places[start * BATCH : (start + 1) * BATCH]
-                scores[kind]["template"][batch] = (template(images) * mean_face).sum(1).numpy()
-                scores[kind]["patches"][batch] = -((patches(images) - usual) / spread).square().mean(1).numpy()
+                scores[kind]["template"][batch] = (template(_grey(images)) * mean_face).sum(1).numpy()
+                unusual = patches(images) - usual
+                scores[kind]["patches"][batch] = -((unusual[:, None] * precision).sum(2) * unusual).sum(1).numpy()
     return scores
 
 
+def _grey(images: Tensor) -> Tensor:
+    return images.float().mean(1)
+
+
 def _faces(folder: Path, rows: pd.DataFrame, kind: str) -> Iterator[Tensor]:
-    """Batches of the images, each cut to its face's box if the manifest has that."""
-    boxes = rows.reindex(columns=FACE_COLUMNS).apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    """Batches of the images, each cut to its parts. Hair and background would make the baselines too easy to beat."""
     for start in range(0, len(rows), BATCH):
         crops = []
-        for output, box in zip(rows.output.iloc[start : start + BATCH], boxes[start:], strict=False):
-            image = read_image(folder / counterpart(output, kind))
-            face = image if np.isnan(box).any() else Box(*map(int, box)).clipped(image).of(image)
-            crops.append(resize(face, FACE_SIDE, FACE_SIDE))
+        for row in rows.iloc[start : start + BATCH].to_dict("records"):
+            image = read_image(folder / counterpart(row["output"], kind))
+            if boxes := boxes_in(row.get("boxes")):
+                image = Box.around(boxes.values()).clipped(image).of(image)
+            elif all(pd.notna(row.get(column)) for column in FACE_COLUMNS):  # version 0.1 kept only the face's box
+                x, y, width, height = (int(row[column]) for column in FACE_COLUMNS)
+                image = Box(x + width // 8, y + height // 8, width * 3 // 4, height * 3 // 4).clipped(image).of(image)
+            crops.append(resize(image, FACE_SIDE, FACE_SIDE))
         yield torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2)

@@ -13,6 +13,7 @@ from routelens.csv_files import read_csv
 from routelens.data.identity import person_in
 from routelens.errors import InputError
 from routelens.parts.layout import MANIFEST
+from routelens.parts.swap import Box
 
 if TYPE_CHECKING:  # scoring must work without dlib
     from routelens.parts.photo import PhotoResult
@@ -42,6 +43,14 @@ def manifest_table(outcomes: list[PhotoResult], people: Mapping[str, str] | None
         for outcome in outcomes
     ]
     return pd.DataFrame(rows, columns=COLUMNS, dtype=object).astype(dict.fromkeys(FACE_COLUMNS, "Int64"))
+
+
+def boxes_in(cell: object) -> dict[str, Box]:
+    """The parts in a cell of the column `boxes`, or none if it is missing or damaged."""
+    try:
+        return {part: Box(*map(int, box)) for part, box in json.loads(str(cell)).items()}
+    except (ValueError, TypeError, AttributeError):
+        return {}
 
 
 def read_swapped(folder: Path) -> pd.DataFrame:

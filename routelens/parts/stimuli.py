@@ -1,6 +1,5 @@
 """The images of the arrangement test, made batch by batch from a swapped set."""
 
-import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -19,8 +18,7 @@ from routelens.data.images import find_images, read_image, resize
 from routelens.errors import InputError, unknown
 from routelens.parts.boxes import part_name
 from routelens.parts.layout import FOLDERS, MANIFEST, counterpart
-from routelens.parts.manifest import read_swapped
-from routelens.parts.swap import Box
+from routelens.parts.manifest import boxes_in, read_swapped
 from routelens.parts.tiles import SIDE, Layout, lay_out
 from routelens.progress import track
 
@@ -34,10 +32,8 @@ def read_objects(folder: Path) -> pd.DataFrame:
     objects = read_swapped(folder)
     if not (folder / FOLDERS["intact"]).is_dir():
         raise InputError(f"{folder} has no intact images to cut tiles from; make it without --no-controls")
-    try:
-        boxes = [{part: Box(*map(int, box)) for part, box in json.loads(text).items()} for text in objects["boxes"]]
-    except (KeyError, ValueError, TypeError, AttributeError):
-        raise InputError(f"{folder / MANIFEST} lacks the parts' boxes; run the same swap again to add them") from None
+    if not all(boxes := [boxes_in(cell) for cell in objects.get("boxes", [None])]):
+        raise InputError(f"{folder / MANIFEST} lacks the parts' boxes; run the same swap again to add them")
     return objects.assign(boxes=boxes)
 
 

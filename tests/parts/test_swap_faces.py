@@ -15,9 +15,11 @@ from PIL import Image
 
 from routelens.data.images import find_images, read_image
 from routelens.files import sole_writer
+from routelens.parts.baselines import blind_scores
 from routelens.parts.journal import JOURNAL, read_journal
 from routelens.parts.landmark_model import DEBIAN_COPY
 from routelens.parts.layout import CONTROLS, counterpart
+from routelens.parts.manifest import read_swapped
 from routelens.parts.photo import PhotoSwapper
 
 
@@ -295,3 +297,12 @@ def test_a_donor_is_never_from_the_same_persons_folder(photos, tmp_path):
     assert manifest.donor.str.partition("/")[0].tolist() == 3 * ["bob"] + 3 * ["alice"]
     assert swap(photos, tmp_path / "pinned", "--donors", photos / "alice") == 0
     assert (manifest_of(tmp_path / "pinned").donor != "").tolist() == 3 * [False] + 3 * [True]
+
+
+def test_the_baselines_tell_swapped_portraits_from_intact_ones(portraits, tmp_path):
+    assert swap(copy_some(portraits, tmp_path / "photos", 120), tmp_path / "out") == 0
+    faces = read_swapped(tmp_path / "out")
+    for rows in (faces, faces.drop(columns="boxes")):
+        scores = blind_scores(tmp_path / "out", rows, {"in_place": rows, "swapped": rows})
+        aurocs = {name: (x[:, None] > scores["swapped"][name]).mean() for name, x in scores["in_place"].items()}
+        assert aurocs["template"] > 0.8 and aurocs["patches"] > 0.6
