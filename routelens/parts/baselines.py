@@ -53,21 +53,22 @@ def blind_scores(folder: Path, faces: pd.DataFrame, kinds: dict[str, pd.DataFram
     for side in (0, 1) if half.any() else ():
         others = faces[half != side]
         typical = torch.cat(list(_faces(folder, others.iloc[at_most(np.arange(len(others)), MOST_TYPICAL)], "intact")))
-        mean_face, responses = normalize(template(_grey(typical)).mean(0), dim=0), patches(typical).double()
+        mean_face, responses = normalize(template(_centred(typical)).mean(0), dim=0), patches(typical).double()
         usual, covariance = responses.mean(0), responses.T.cov(correction=0)
         precision = (covariance + (RIDGE * covariance.diag() + 1e-12).diag()).inverse()
         for kind, rows in kinds.items():
             places = np.flatnonzero(half[rows.index] == side)
             for start, images in enumerate(_faces(folder, rows.iloc[places], kind)):
                 batch = places[start * BATCH : (start + 1) * BATCH]
-                scores[kind]["template"][batch] = (template(_grey(images)) * mean_face).sum(1).numpy()
+                scores[kind]["template"][batch] = (template(_centred(images)) * mean_face).sum(1).numpy()
                 unusual = patches(images) - usual
                 scores[kind]["patches"][batch] = -((unusual[:, None] * precision).sum(2) * unusual).sum(1).numpy()
     return scores
 
 
-def _grey(images: Tensor) -> Tensor:
-    return images.float().mean(1)
+def _centred(images: Tensor) -> Tensor:
+    """Without their mean colour, which says more of the light and the skin than of where things are."""
+    return images - images.float().mean((2, 3), keepdim=True)
 
 
 def _faces(folder: Path, rows: pd.DataFrame, kind: str) -> Iterator[Tensor]:
