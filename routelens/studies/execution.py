@@ -65,7 +65,8 @@ class Job:
             settings["init_from"] = out.with_name(PRETRAINED)
             self._train(run.pretraining, settings["init_from"])
         also_record = partial(accuracies_under, run.history_tests, run.settings.seed)
-        train(out, device=self.device, overwrite=True, also_record=also_record, **settings)
+        made_from = run.data.path if run.data.format == "generated" else None
+        train(out, data_dir=made_from, device=self.device, overwrite=True, also_record=also_record, **settings)
 
     def _measure(self) -> None:
         model = load(self.run.checkpoint, self.device, arch=self.run.settings.arch)

@@ -115,7 +115,9 @@ class Runs:
         return plugins if name in BASELINES else plugins + router_digests(find_router(name))
 
     def data_digest(self, data: FoundData) -> str:
-        return str(data.path) if data.format in ("missing", "generated") else self.content_digest(data.path)
+        if data.format == "generated":
+            return data.title + (self.content_digest(data.path) if data.path.is_absolute() else "")
+        return str(data.path) if data.format == "missing" else self.content_digest(data.path)
 
     def add(self, cell: Cell, data: FoundData, other_data: FoundData | None, measurement: Measurement) -> Run:
         """`other_data` is what the cell pretrains on."""
@@ -152,4 +154,5 @@ class Runs:
         if not reads_history:
             del known_by["record_limit"]  # it changes no weight
         key = digest([known_by, pretraining and pretraining.folder.name, routelens.__version__, code, tests])
-        return Run(self.folder / key, replace(settings, data=str(data.path)), data, pretraining)
+        name = data.title if data.format == "generated" else str(data.path)
+        return Run(self.folder / key, replace(settings, data=name), data, pretraining)

@@ -96,3 +96,12 @@ def test_digits_train_and_are_recovered_from_a_checkpoint_and_from_its_trace(tmp
 def test_a_bad_option_is_named(data, words):
     with pytest.raises(routelens.InputError, match=words):
         routelens.load_data(data)
+
+
+def test_a_study_trains_on_the_pairs_and_not_on_the_digits_that_they_are_made_from(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mnist").symlink_to(routelens.__path__[0] + "/data/sample")
+    study = 'data = "multi-mnist"\nmetrics = ["parent_accuracy"]\nmodels = { grid = { arch = "grid-caps" } }'
+    (tmp_path / "pairs.toml").write_text(study)
+    assert run_cli("reproduce", "pairs.toml", "--scale", "smoke", "--data-dir", tmp_path, "--device", "cpu") == 0
+    assert routelens.load(next(tmp_path.glob("runs/*/ckpt.pt"))).task.image_shape == (1, 36, 36)

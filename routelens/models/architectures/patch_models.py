@@ -58,41 +58,41 @@ class Patches(nn.Module):
         features = self.describe(windows[examples, :, rows, columns].flatten(2))
         places = (2 * torch.stack([rows, columns], -1) + 1) / images.shape[-1] - 1
         poses = torch.cat([features, PLACE_GAIN * places], -1)
-        return Capsules(poses.unsqueeze(-2), (self.activate(features) + first_logits.unsqueeze(-1)).sigmoid())
+        return Capsules(poses, (self.activate(features).squeeze(-1) + first_logits).sigmoid())
 
 
 class PatchCapsules(DenseCapsules):
-    """Routes `Patches`, and says where in the image each one lies."""
+    """Routes `Patches`, and says where in the image each one lies. With one type, all share their vote matrices."""
 
-    def __init__(self, outputs: int, dim: int, routing: Routing) -> None:
-        super().__init__(1, FEATURES + 2, outputs, dim, routing)
+    def __init__(self, types: int, outputs: int, dim: int, routing: Routing) -> None:
+        super().__init__(types, FEATURES + 2, outputs, dim, routing)
         self.lengths_are_activations = routing.router_class.bounded_length
 
     def forward(self, poses: Tensor, activations: Tensor | None = None) -> RoutingResult:
         assert activations is not None
         weighed = poses * activations.unsqueeze(-1) if self.lengths_are_activations else poses
-        result = super().forward(weighed, activations)
-        result.places = (poses[..., 0, -2:].detach() / PLACE_GAIN + 1) / 2
+        result = super().forward(weighed.unflatten(1, (-1, self.input_shape[0])), activations)
+        result.places = (poses[..., -2:].detach() / PLACE_GAIN + 1) / 2
         return result
 
 
 @architecture("glyph-caps", smallest_size=5, **DEFAULTS)
 def glyph_caps(task: Task, routing: Routing) -> Network:
-    return _patch_network(task, routing, Patches(task, InkiestPixels(), window=5), dim=4)
+    return _patch_network(task, routing, Patches(task, InkiestPixels(), window=5), types=1, dim=4)
 
 
 @architecture("grid-caps", smallest_size=6, **DEFAULTS)
 def grid_caps(task: Task, routing: Routing) -> Network:
-    return _patch_network(task, routing, Patches(task, GridPixels(), window=11), dim=8)
+    return _patch_network(task, routing, Patches(task, GridPixels(), window=11), types=25, dim=8)
 
 
-def _patch_network(task: Task, routing: Routing, stem: Patches, dim: int) -> Network:
+def _patch_network(task: Task, routing: Routing, stem: Patches, types: int, dim: int) -> Network:
     if task.window and task.image_shape[1:] != (task.size, task.size):
         raise InputError(
             "this model says where in the image its inputs lie, so it cannot pad or crop: use --fit resize"
         )
     classes = len(task.classes)
-    return Network(task, stem, {"objects": PatchCapsules(classes, dim, routing)}, OwnReadout(classes, routing))
+    return Network(task, stem, {"objects": PatchCapsules(types, classes, dim, routing)}, OwnReadout(classes, routing))
 
 
 @architecture("scene-cnn", smallest_size=8, **DEFAULTS)
