@@ -199,7 +199,8 @@ def test_the_citation_file_has_this_version():
     assert f"\nversion: {routelens.__version__}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
 
 
-def test_the_tables_of_claims_are_those_of_the_saved_results():
-    page = (ROOT / "docs/claims.md").read_text(encoding="utf-8")
-    for make in runpy.run_path(str(ROOT / "benchmarks/claims.py"))["TABLES"]:
+@pytest.mark.parametrize(("name", "script"), [("claims", "claims.py"), ("ground-truth", "ground-truth/tables.py")])
+def test_the_tables_of_a_page_are_those_of_the_saved_results(name, script):
+    page = (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+    for make in runpy.run_path(str(ROOT / "benchmarks" / script))["TABLES"]:
         assert make() in page
