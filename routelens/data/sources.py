@@ -132,7 +132,8 @@ def _named_folder(name: str, data_dir: str | Path | None, download: bool) -> Pat
     source = SOURCES[name]
     if data_dir:
         root = Path(data_dir).expanduser().absolute()
-        holds_it_directly = root.is_dir() and _identified(root).name == source.folder
+        found = _identified(root) if root.is_dir() else None
+        holds_it_directly = found and found.format != "folder" and source.folder in (found.name, root.name)
         folder = root if holds_it_directly and not (root / source.folder).is_dir() else root / source.folder
     elif (SYSTEM_FOLDER / source.folder).is_dir():
         folder = SYSTEM_FOLDER / source.folder

@@ -1,5 +1,7 @@
 """Scenes in pixels and overlapping digits: their true parents, and `recovery` on a map of the image."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -100,7 +102,7 @@ def test_a_bad_option_is_named(data, words):
 
 def test_a_study_trains_on_the_pairs_and_not_on_the_digits_that_they_are_made_from(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "mnist").symlink_to(routelens.__path__[0] + "/data/sample")
+    shutil.copytree(routelens.__path__[0] + "/data/sample", "mnist")
     study = 'data = "multi-mnist"\nmetrics = ["parent_accuracy"]\nmodels = { grid = { arch = "grid-caps" } }'
     (tmp_path / "pairs.toml").write_text(study)
     assert run_cli("reproduce", "pairs.toml", "--scale", "smoke", "--data-dir", tmp_path, "--device", "cpu") == 0
