@@ -35,6 +35,11 @@ def iterate(plan: Routing, router: Router, votes: Votes, activations: Tensor | N
                 break
             with torch.set_grad_enabled(torch.is_grad_enabled() and not plan.detach_links):
                 logits = router.score(children, parents, logits)
+            if logits.ndim > links.ndim or logits.shape[-1] != links.shape[-1]:
+                raise InputError(
+                    f"the score of the router {plan.router} must give logits [..., inputs, outputs] of shape "
+                    f"{list(links.shape)}, not {list(logits.shape)}"
+                )
     if attributes is not None:
         refuse_late_weights(router, attributes)
     # The iterations that were not needed repeat the last one.

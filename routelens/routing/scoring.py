@@ -15,6 +15,7 @@ from routelens.routing.plan import Routing
 from routelens.routing.planted import TASKS, Planted, PlantedTask
 from routelens.routing.router import ROUTERS
 from routelens.routing.weights import needs_training, separate_draws
+from routelens.user_code import blaming_plugins
 
 REFERENCE = "true poses"
 USUAL_COUNTS = (1, 2, 3, 5, 10, 20, 50)
@@ -38,7 +39,8 @@ def score_routers(
     for task_name, task in _tasks(tasks).items():
         planted = task.draw(max(INPUTS_PER_TASK // task.inputs, 1), seed)
         for name, plan in plans.items():
-            links = _links(replace(plan, iterations=counts[-1]), planted, seed)
+            with blaming_plugins(f"the router {name} failed"):
+                links = _links(replace(plan, iterations=counts[-1]), planted, seed)
             for count in counts:
                 scores = mean_scores(links[count - 1], planted.parents)
                 rows.append([name, task_name, count, *scores.values(), needs_training(plan.router)])

@@ -139,7 +139,7 @@ class Monitor:
         """Now, so that a model that does not fit its data costs no training."""
         if any(map(nn.parameter.is_lazy, self.model.parameters())):  # a run would draw its weights
             return
-        with blaming("the model cannot run on the examples that Monitor was given"), self._as_in_a_test():
+        with blaming("the model cannot run on its examples"), self._as_in_a_test():
             model = self._adapter()
             run = model.observed(next(model.batches(self.batches)), None, {LINKS})
         with suppress(NotApplicable):

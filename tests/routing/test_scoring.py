@@ -93,3 +93,23 @@ def test_the_command_scores_every_router_and_a_plugin(tmp_path, capsys):
 def test_bad_input_is_named(call, words):
     with pytest.raises(InputError, match=words):
         call()
+
+
+@pytest.mark.parametrize(
+    ("score", "words"),
+    [
+        (lambda votes: votes, r"must give logits .* of shape \[85, 24, 6\], not \[85, 24, 6, 4\]"),
+        (lambda votes: votes @ votes, "the router mine failed at .*test_scoring.py"),
+    ],
+)
+def test_a_routers_mistake_gets_one_line(score, words, monkeypatch):
+    monkeypatch.setitem(routelens.routing.ROUTERS, "mine", None)
+    del routelens.routing.ROUTERS["mine"]
+
+    @routelens.register_router("mine")
+    class Mine(routelens.Router):
+        def score(self, children, parents, logits):
+            return score(children.votes.tensor)
+
+    with pytest.raises(routelens.InputError, match=words):
+        routelens.score_routers("mine", tasks="gaussian", iters=2)

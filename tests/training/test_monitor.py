@@ -185,7 +185,7 @@ def test_a_failure_is_reported_once_and_ends_nothing(data, caplog, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"batches": torch.rand(2, 3, 28, 28)}, "cannot run on the examples"),
+        ({"batches": torch.rand(2, 3, 28, 28)}, "cannot run on its examples"),
         ({"batches": (torch.rand(2, 1, 28, 28), torch.tensor([3, 12]))}, "the label 12"),
         ({"iters": [1, 3]}, "one iteration count"),
         ({"every": 0}, "every must be"),
