@@ -24,7 +24,7 @@ from routelens.data.images import find_images, read_image
 from routelens.parts.landmark_model import find_landmark_model
 from routelens.parts.landmarks import FaceFinder
 from routelens.parts.pairing import PARTS
-from routelens.parts.photo import PhotoSwapper, Recipe
+from routelens.parts.photo import Photo, PhotoSwapper, Recipe
 
 SIZES = [(128, 128), (200, 240), (400, 480)]
 ROUNDS = 5
@@ -79,7 +79,7 @@ def one_core(faces, scratch, count):
                 theirs.swap(photo, out)
             middle = time.perf_counter()
             for photo in share:
-                ours.swap(photo.name, None)
+                ours.swap(Photo(photo.name), None)
             seconds += middle - start, time.perf_counter() - middle
         yield speeds(folder.name, len(photos), *seconds)
 
