@@ -15,7 +15,7 @@ from routelens.capture.discover.reading import continued, read_layers
 from routelens.capture.discover.recorder import OpRecorder
 from routelens.capture.discover.search import LayerSearch
 from routelens.capture.discover.watch import Edit, ForwardWatcher, Reader, cache_of, watching
-from routelens.capture.padding import blank_padding
+from routelens.capture.padding import blank_padding, named_arguments
 from routelens.capture.recording import Recording, cannot_run
 from routelens.capture.trace import LayerTrace, Trace
 from routelens.capture.wrappers import require_module, uncompiled
@@ -115,7 +115,7 @@ def capture(
         if watch is not None:
             watch.readers.append(reader := Reader(read, votes=vote_sums or poses or votes, last_steps=last_steps))
             stack.callback(watch.readers.remove, reader)
-            padded = _Lent(lambda module, args, keywords, output: blank_padding(trace, keywords), _ignore)
+            padded = _Lent(lambda *call: blank_padding(trace, named_arguments(*call[:3])), _ignore)
             stack.enter_context(unwrapped(model).register_forward_hook(padded, with_kwargs=True))
         elif required and not own_layers(model):
             raise InputError(f"{type(unwrapped(model)).__name__} has no routed layer to capture")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.trace import Trace
@@ -26,6 +27,11 @@ def with_decoder_mask(batch: Batch) -> dict[str, Any]:
     if ids is None or labels is None or labels.shape != ids.shape:
         return batch.fields
     return {DECODER_MASK: (labels >= 0).flip(1).cumsum(1).flip(1) > 0} | batch.fields
+
+
+def named_arguments(model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those of a call of the model, whether they were given by position or by name."""
+    return signature(model.forward).bind_partial(*args).arguments | keywords if args[1:] else keywords
 
 
 def blank_padding(trace: Trace, keywords: dict[str, Any]) -> None:

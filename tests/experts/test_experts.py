@@ -98,6 +98,14 @@ def test_padding_changes_nothing(family, left, right):
     assert not any("no expert" in note for note in routelens.check(model, padded(inputs, left, right)).notes)
 
 
+def test_a_mask_that_is_given_by_position():
+    model = build("mixtral")
+    inputs = padded(inputs_for(model, 2, 6), right=4)
+    with torch.no_grad(), routelens.capture(model) as trace:
+        model(inputs["input_ids"], inputs["attention_mask"])
+    assert set(routelens.experts(trace).tokens) == {12}
+
+
 @pytest.mark.parametrize("extra", [0, 3])
 def test_a_decoder_has_its_own_padding(extra):
     model = build("switch_transformers")
