@@ -6,12 +6,14 @@ from math import prod
 from torch import Tensor
 
 from routelens.capture.discover import operations as ops
+from routelens.capture.discover.gates import Gate
 from routelens.capture.discover.graph import Span, place, span_of
 from routelens.capture.discover.layer import Layer
 from routelens.capture.discover.shares import divisor_of, path_to
 from routelens.capture.discover.source import Patch
 from routelens.capture.discover.squashes import Squash
 from routelens.capture.discover.steps import Step
+from routelens.capture.discover.sums import sum_along
 from routelens.capture.trace import normalised_over, sums_to_one
 from routelens.checks.finding import Finding
 from routelens.checks.patches import with_axis
@@ -24,14 +26,51 @@ SOFTMAX_FIX = "Normalise over the axis of the outputs{}. The sums will change in
 def softmax_axis(prober: Prober) -> Iterator[Finding]:
     for name, recorded in prober.plain.trace.items():
         layer, links = prober.plain.layers.get(name), recorded.links[-1]
-        if layer and not layer.marked:
+        if gate := prober.plain.gates.get(name):
+            if gate.over_tokens and gate.kind == "experts" and not gate.chooses_tokens:
+                yield _over_tokens(gate, gate.over_tokens, links)
+        elif layer and not layer.marked:
             wrong = next((step for step in layer.steps if step.normaliser and not step.is_sound), None)
             yield from [_wrong_axis(layer, wrong, links)] if wrong else ()
-        elif recorded.kind == "capsules" and normalised_over(links, -2) and not (layer and _fills_slots(layer)):
+        elif layer and _sums_marked_outputs(layer) and sums_to_one(links, -1):
+            fault = "The links are normalised over the inputs, which the mark calls the outputs."
+            evidence = f"The weighted sum runs over the {links.shape[-1]} entries of the mark's outputs= axis."
+            fix = "Swap the mark's inputs= and outputs=. " + SOFTMAX_FIX.format("")
+            yield Finding("softmax-axis", name, prober.site(name), fault, evidence, fix)
+        elif normalised_over(links, -2) and not (layer and _fills_slots(layer)):
             # No softmax was seen, so only the sums can tell.
             fault = "The links are normalised over the inputs, not the outputs."
             fix = MARK_FIX * bool(layer) + SOFTMAX_FIX.format("")
             yield Finding("softmax-axis", name, prober.site(name), fault, _sums(links), fix)
+        elif layer and normalised_over(links.flatten(0, -2), 0):
+            fault = "The links are normalised over the inputs of the whole batch, not the outputs."
+            yield Finding("softmax-axis", name, prober.site(name), fault, _sums(links), SOFTMAX_FIX.format(""))
+
+
+def _over_tokens(gate: Gate, index: int, links: Tensor) -> Finding:
+    nodes = gate.graph.nodes
+    node, call = nodes[index], divisor_of(nodes, nodes[index]) or nodes[index]
+    # The experts stay on their axis when some of them are chosen.
+    right = (
+        len(node.shape) - 1 if gate.experts.stride == 1 and node.shape[:-1] == nodes[gate.scores].shape[:-1] else None
+    )
+    return Finding(
+        "softmax-axis",
+        gate.name,
+        call.site,
+        "The gate's weights are normalised over the tokens, not over each token's experts.",
+        f"A token's weights depend on the other tokens, and sum to {links.sum(-1).mean():.4g} on average.",
+        "Normalise over the axis of the experts" + ("." if right is None else f", dim={right}."),
+        None if right is None else with_axis(call, right),
+    )
+
+
+def _sums_marked_outputs(layer: Layer) -> bool:
+    """A gate sums over its outputs too, but it does not weigh the same votes again and again."""
+    graph = layer.graph
+    totals = [sum_along(graph, x.node, (graph.nodes[x.node].kwargs or {})["outputs"][-1]) for x in layer.steps[-2:]]
+    votes = [graph.original(total.votes) for total in totals if total]
+    return len(votes) == 2 and votes[0] == votes[1]
 
 
 def _fills_slots(layer: Layer) -> bool:

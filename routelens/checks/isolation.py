@@ -37,6 +37,8 @@ def batch_leak(prober: Prober) -> Iterator[Finding]:
             )
             if pooling and "batch_norm" in pooling.name:
                 fix = "Let the batch norm use running statistics in evaluation mode, or use a layer norm."
+            elif pooling and pooling.name in ops.SOFTMAXES:
+                fix = "Take this softmax over the outputs or experts, and not over the axis that holds the batch."
             yield Finding(
                 "batch-leak",
                 name,
@@ -153,7 +155,9 @@ def _change(prober: Prober, a: LayerTrace, b: LayerTrace, images: slice) -> str 
         ::-1
     ]
     if a.probabilities is not None and b.probabilities is not None:  # rounding alone may tip a choice between experts
+        same_choice = torch.equal(a.links[0][images] != 0, b.links[0][images] != 0)
         pairs = [("scores of the experts", a.probabilities, b.probabilities)]
+        pairs += [("weights of the experts", a.links[0], b.links[0])] * same_choice
     halved = any(each.dtype.itemsize < 4 for each in prober.model.parameters())
     if a.activations is not None and b.activations is not None:
         pairs.append(("activations", a.activations, b.activations))

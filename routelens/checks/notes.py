@@ -38,6 +38,8 @@ def notes(prober: Prober, findings: list[Finding]) -> Iterator[str]:
         real = slice(None) if recorded.padding is None else ~recorded.padding
         if name in run.gates and (dropped := float((~recorded.links[0].any(-1))[real].float().mean())):
             yield f"{name} gives {dropped:.0%} of the tokens to no expert: they are masked, or over capacity."
+        if name in run.gates and run.gates[name].chooses_tokens:
+            yield f"In {name} the experts choose among the tokens, so its weights may be normalised over either."
         if is_one_graph(run, name):
             yield f"The rows of the input act on each other in {name}, as a graph's nodes do; that is no batch leak."
     if gate := shares_capacity(prober):

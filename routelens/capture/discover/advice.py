@@ -11,6 +11,7 @@ from torch import nn
 from routelens.capture.discover import operations as ops
 from routelens.capture.discover.graph import OpGraph, place
 from routelens.capture.discover.search import ONE_BY_ONE, SQUASHED, LayerSearch
+from routelens.capture.discover.sums import sum_along
 from routelens.errors import InputError
 from routelens.models.wrapping import unwrapped
 
@@ -30,6 +31,8 @@ def nothing_found(model: nn.Module, search: LayerSearch) -> InputError:
     if softmaxes and (weights is None or _is_applied(graph, softmaxes[0])):
         lines = ", ".join(dict.fromkeys(str(graph.nodes[index].site) for index in softmaxes[:3]))
         seen, weights = f"its softmax ({lines}) is attention or a read-out", softmaxes[0]
+        if _attends(graph, weights):
+            seen += ", since it runs over the inputs of its sum; in routing or Slot Attention that is the wrong axis"
     elif weights is not None:
         node = graph.nodes[weights]
         seen = f"it weighs a sum by `{node.name}` ({node.site}), which was not taken for links"
@@ -68,12 +71,22 @@ def _how_to_mark(graph: OpGraph, index: int | None) -> str:
     outputs = ops.axis_of(node, rank) if node.name in ops.SOFTMAXES else None
     outputs = outputs if outputs in axes else axes[-1]
     inputs = tuple(axis for axis in axes if axis != outputs)
+    if inputs and _attends(graph, index):
+        inputs, outputs = (outputs,), inputs[-1]
     options = f"batch={batch}, inputs={inputs[0] if len(inputs) == 1 else inputs}, outputs={outputs}"
     made = node.site.expression()
     whole = made if isinstance(made, ast.expr) and node.part is None else None
     if patch := node.site.patched(whole, lambda text: f"routelens.mark({text}, {options})"):
         return f"import routelens, and write {patch.site} as: {patch.code}"
     return f"import routelens, and mark the links {list(shape)} of {node.site}: c = routelens.mark(c, {options})"
+
+
+def _attends(graph: OpGraph, index: int) -> bool:
+    """Whether it is a softmax over the inputs of a sum whose outputs all take the same values."""
+    node = graph.nodes[index]
+    axis = ops.axis_of(node, len(node.shape)) if node.name in ops.SOFTMAXES else None
+    total = None if axis is None else sum_along(graph, index, axis)
+    return total is not None and not total.votes_differ
 
 
 def _is_applied(graph: OpGraph, index: int) -> bool:

@@ -61,6 +61,27 @@ class Gate:
         whole = [each for each in self.path if graph.size(each) == graph.size(self.scores) and each >= self.start]
         return whole[-1] if whole else None
 
+    @property
+    def over_tokens(self) -> int | None:
+        """The node that normalises the weights over the tokens and not the experts. Sinkhorn's steps do both."""
+        nodes = self.graph.nodes
+        steps = [(x, earlier) for earlier, x in pairwise(self.path) if _normalises(nodes, x)]
+        counted = (each for each in steps if nodes[each[0]].name in ops.SOFTMAXES or each == steps[-1])
+        return next((x for x, earlier in counted if len(steps) < 3 and self._runs_over_tokens(x, earlier)), None)
+
+    @property
+    def chooses_tokens(self) -> bool:
+        """Whether an expert picks among the tokens, as in expert choice or to fill a capacity."""
+        graph = self.graph
+        choices = (x for x in range(self.scores, max(self.paths)) if graph.nodes[x].name in ops.CHOICES - {"max"})
+        used = (x for x in choices if graph.depends(max(self.paths), x))
+        return any(self._runs_over_tokens(x, graph.nodes[x].operands[0]) for x in used)
+
+    def _runs_over_tokens(self, index: int, operand: int) -> bool:
+        axis = _compared_along(self.graph, index, operand)
+        span = axis and self.graph.traced_back(operand, axis, self.scores)
+        return span is not None and span.size > 1 and not _overlap(span, self.experts)
+
     def read(self, values: Mapping[int, Tensor]) -> LayerTrace:
         weights = [weights_node(self.graph.nodes, path) for path in self.paths.values()]
         numbering = Numbering(self.graph.nodes, values, self.scores, values[weights[0]].device)
@@ -124,6 +145,14 @@ def picks(nodes: shares.Nodes, index: int) -> bool:
     return masks or indexed or node.name in ops.CHOICES | ops.GATHERS | ops.MASKINGS | ops.SCATTERS
 
 
+def _normalises(nodes: shares.Nodes, index: int) -> bool:
+    return nodes[index].name in ops.SOFTMAXES | {"log_softmax"} or bool(shares.divisor_of(nodes, nodes[index]))
+
+
+def _overlap(a: Span, b: Span) -> bool:
+    return a.stride < b.stride * b.size and b.stride < a.stride * a.size
+
+
 def find_gate(graph: OpGraph, scores: int, paths: Paths) -> Gate | None:
     """`paths` all start at `scores`."""
     shape = graph.nodes[scores].shape
@@ -165,10 +194,11 @@ def _experts_axis(graph: OpGraph, paths: Paths, product: int, learned: Span) -> 
     spans = [graph.traced_back(earlier, axis, scores) for _, earlier, axis in compared]
     within = [x and x.size > 1 and learned.stride <= x.stride < learned.stride * learned.size for x in spans]
     if spans and sparse:  # each expert may also choose its tokens
-        return spans[0] if within[0] else learned if spans[0] is None or nodes[compared[0][0]].name == "topk" else None
-    if spans:  # weights that end up normalised over the tokens make means of them, and mix no experts
+        chooses = nodes[compared[0][0]].name == "topk" or any(within)  # a softmax before that may be on a wrong axis
+        return spans[0] if within[0] else learned if spans[0] is None or chooses else None
+    if spans:  # weights that end up normalised over the tokens make means of them, unless experts are added up
         last = max((place for place, span in enumerate(spans) if span and span.size > 1), default=0)
-        return spans[last] if within[last] else None
+        return spans[last] if within[last] else learned if _adds_up_experts(graph, path, outputs, learned) else None
     # Nothing makes the experts compete, as under a sigmoid. Only their sum tells this gate from other scalings.
     in_a_loop = len(paths) > 1 and any(graph.size(each) * learned.size == graph.size(scores) for each in path)
     return learned if in_a_loop or _adds_up_experts(graph, path, outputs, learned) else None

@@ -76,11 +76,18 @@ class LayerSearch:
         graph = self.graph
         gate = find_gate(graph, scores, paths)
         steps, problems = self._steps(paths) if gate is None or len(gate.paths) == 1 else ([], {})
+        steps = [step for step in steps if not (gate and self._takes_tokens_for_outputs(step, gate))]
         if gate is None or any(step.is_sound and step.roles and step.roles.inputs for step in steps):
             self.problems |= problems
             return steps
         self.gates.append(gate)
         return []
+
+    def _takes_tokens_for_outputs(self, step: Step, gate: Gate) -> bool:
+        """Unlike output capsules, tokens have no weights of their own."""
+        assert step.total is not None and step.roles is not None
+        is_by_output = has_own_weights(self.graph, step.total, step.roles.outputs)
+        return step.total.votes_differ and not is_by_output and step.layout.axes[-2] == (gate.experts,)
 
     def _steps(self, paths: Paths) -> tuple[list[Step], dict[int, str]]:
         graph = self.graph

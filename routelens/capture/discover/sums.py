@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -112,6 +113,14 @@ def find_sum(graph: OpGraph, links: int, normalised: Span | None) -> WeightedSum
         offset=int(numbers[(0,) * numbers.ndim]) * (used * outputs != graph.size(links)),
         factors=factors,
     )
+
+
+def sum_along(graph: OpGraph, links: int, axis: int) -> WeightedSum | None:
+    """The sum that some links weigh, if it runs over this axis of theirs."""
+    with suppress(Unreadable):
+        total = find_sum(graph, links, span_of(graph.nodes[links].shape, axis))
+        return total if total and any(each.normalised and not each.sum_stride for each in total.factors) else None
+    return None
 
 
 def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], int, int, Tensor, Path]]:
