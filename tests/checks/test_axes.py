@@ -61,10 +61,11 @@ def test_a_gate_that_normalises_over_its_tokens(gate, tokens, axis, kinds, tmp_p
         ("w, chosen = z.topk(2, 1)\nc = torch.zeros_like(z).scatter(1, chosen, w.softmax(1))", True),
         ("c = z.softmax(1) * torch.zeros_like(z).scatter(1, z.topk(2, 1)[1], 1.0)", True),
         ("c = z.softmax(2) * (m := F.one_hot(z.argmax(2), 3)) * (m.cumsum(1) <= 2)", False),
+        ("c = z.sigmoid().movedim(2, 0)\nc = (c / c.movedim(0, 2).sum(2)).movedim(0, 2)", False),
         ("c = z.exp()\nfor axis in (1, 2, 1, 2):\n    c = c / c.sum(axis, keepdim=True)", False),
     ],
 )
-def test_gates_that_rightly_compare_tokens(links, noted, tmp_path):
+def test_sound_gates_that_work_along_other_axes(links, noted, tmp_path):
     found = findings(Script(tmp_path, f"z = self.gate(x)\n{links}\n{STACK}"))
     assert found == [] and "5 tokens, 3 experts" in found.layers[0]
     assert any("choose among the tokens" in note for note in found.notes) == noted

@@ -78,6 +78,8 @@ class Gate:
         return any(self._runs_over_tokens(x, graph.nodes[x].operands[0]) for x in used)
 
     def _runs_over_tokens(self, index: int, operand: int) -> bool:
+        if total := shares.divisor_of(self.graph.nodes, self.graph.nodes[index]):
+            operand = total.operands[0]  # its axes may be in another order than those of the weights
         axis = _compared_along(self.graph, index, operand)
         span = axis and self.graph.traced_back(operand, axis, self.scores)
         return span is not None and span.size > 1 and not _overlap(span, self.experts)
