@@ -148,18 +148,14 @@ class Interventions(Analysis):
         parts = []
         if len(rows) and outcome:
             parts.append(no_classes.in_words(rows, outcome, meanings))
-            if by_layer[outcome].max() > 0:
-                parts.append(f"Alone, layer {by_layer.layer[by_layer[outcome].idxmax()]} matters most.")
+            if len(harmed := no_classes.harmed(by_layer, outcome)):
+                parts.append(f"Alone, layer {harmed.layer.iloc[-1]} matters most.")
+            elif len(by_layer):
+                parts.append("No layer alone is shown to matter.")
         elif len(rows):
             parts += _in_words(rows, by_layer, meanings)
         if removed.any():
-            most = table[removed].sort_values(outcome or ["flipped", "score_change"]).iloc[-1]
-            effect = (
-                f"the {no_classes.OUTCOMES[outcome]} is {most[outcome]:.3g}"
-                if outcome
-                else f"{most.flipped:.1%} of predictions flip"
-            )
-            parts.append(f"Of those removed, expert {most.expert} of layer {most.layer} is missed most: {effect}.")
+            parts.append(_most_missed(table[removed], outcome))
         if broken := table.intervention[table.not_finite > 0].unique().tolist():
             counted = "" if outcome else ", and count as wrong"
             parts.append(f"Some scores are not finite under {', '.join(broken)} links{counted}.")
@@ -263,6 +259,20 @@ def _in_words(rows: pd.DataFrame, by_layer: pd.DataFrame, meanings: Mapping[str,
         )
     if kind == "uniform" and not meanings and rows.change.notna().all():
         yield _reading(rows)
+
+
+def _most_missed(removed: pd.DataFrame, outcome: str | None) -> str:
+    if outcome:
+        missed = no_classes.harmed(removed, outcome)
+    else:
+        missed = removed[removed.flipped > 0].sort_values(["flipped", "score_change"])
+    if missed.empty:
+        return "None of the removed experts is shown to be missed."
+    most = missed.iloc[-1]
+    effect = f"{most.get('flipped', 0):.1%} of predictions flip"
+    if outcome:
+        effect = f"the {no_classes.OUTCOMES[outcome]} is {most[outcome]:.3g}"
+    return f"Of those removed, expert {most.expert} of layer {most.layer} is missed most: {effect}."
 
 
 def _effect(row: pd.Series) -> str:

@@ -117,7 +117,16 @@ def test_each_expert_in_turn():
     result = routelens.analyze(model, inputs, "intervene", kinds="removed")["intervene"]
     unused = (routelens.experts(model, inputs).load == 0).tolist()
     assert (result.table.kl[1:] == 0).tolist() == unused and any(unused)
-    assert "is missed most" in result.summary and result.plot().axes[0].get_title() == "one expert removed"
+    assert result.plot().axes[0].get_title() == "one expert removed"
+
+
+@pytest.mark.parametrize(("low", "named"), [(0.1, True), (-0.1, False), (float("nan"), False)])
+def test_the_summary_names_only_what_an_interval_shows(low, named):
+    model = build("mixtral")
+    result = routelens.analyze(model, inputs_for(model), "intervene", kinds="random", experts=3)["intervene"]
+    table = result.table.assign(loss_change=0.2, loss_change_low=low, loss_change_high=0.4 - low)
+    said = result.analysis.summary(table)
+    assert ("matters most" in said) == ("is missed most" in said) == ("told from 0" not in said) == named
 
 
 def test_a_gate_that_cannot_choose_keeps_the_other_interventions():

@@ -71,6 +71,11 @@ def outcome_of(table: pd.DataFrame) -> str | None:
     return next((name for name in OUTCOMES if name in table and table[name].notna().any()), None)
 
 
+def harmed(rows: pd.DataFrame, outcome: str) -> pd.DataFrame:
+    """The rows that show a harm, with the largest last. A change in loss needs its whole interval above 0."""
+    return rows[rows.get(f"{outcome}_low", rows[outcome]) > 0].sort_values(outcome)
+
+
 def in_words(rows: pd.DataFrame, outcome: str, meanings: dict[str, str]) -> str:
     """`rows` are those of one layer, or of the whole model, by their intervention."""
     opening, number = {
@@ -80,4 +85,6 @@ def in_words(rows: pd.DataFrame, outcome: str, meanings: dict[str, str]) -> str:
     }[outcome]
     values = rows[outcome].sort_values(ascending=False).items()
     effects = (f"{number.format(value)} with {meanings.get(kind, f'{kind} links')}" for kind, value in values)
-    return f"Without retraining, {opening} {', '.join(effects)}."
+    unclear = outcome == "loss_change" and not ((rows.loss_change_low > 0) | (rows.loss_change_high < 0)).any()
+    doubt = " That cannot be told from 0 at the 95% level." * unclear
+    return f"Without retraining, {opening} {', '.join(effects)}.{doubt}"
