@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from copy import copy, deepcopy
 from functools import cached_property
@@ -88,7 +89,8 @@ class Result:
         with blaming_plugins(f"the analysis {self.name} failed"):
             if self.by and not self.analysis.compares_groups:
                 return compare_in_words(self.analysis, self.table, self.by)
-            return self._own_part.summary(self.table)
+            # Routing that lies in the model's own forward method is named "layer".
+            return re.sub(r"\blayer layer(?![#\w]|\.\w)", "the layer", self._own_part.summary(self.table))
 
     @property
     def has_figure(self) -> bool:

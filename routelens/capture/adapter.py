@@ -71,12 +71,14 @@ class Adapter(ABC):
 
     def caption(self, run: CapturedBatch, examples: int) -> str:
         """Says in a line what was measured."""
+        s = "s" * (examples != 1)
         if texts := run.data.texts:
-            return f"{self.description}; {examples:,} passages of {texts.description}, of up to {texts.length:,} tokens"
+            passages = f"{examples:,} passage{s} of {texts.description}"
+            return f"{self.description}; {passages}, of up to {texts.length:,} tokens"
         if not (data := run.data.dataset):
-            return f"{self.description}; {examples:,} examples"
+            return f"{self.description}; {examples:,} example{s}"
         moves = f", {data.moves}" if str(data.moves) else ""
-        return f"{self.description}; {examples:,} {data.split} images of {data.name}{moves}"
+        return f"{self.description}; {examples:,} {data.split} image{s} of {data.name}{moves}"
 
     def vet(self, run: CapturedBatch) -> None:
         """Refuse links that are not finite, and note those that are normalised over another axis than the outputs."""

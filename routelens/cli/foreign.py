@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import click
 import torch
 from torch import Tensor, nn
 
@@ -68,7 +69,9 @@ def _prepared(
 
 class _Guarded(Adapted):
     def forward(self, images: Any) -> Any:
-        advice = "if it needs another input, see --input-size and --prepare"
+        command = click.get_current_context(silent=True)
+        shape = "--input-shape, " if command and "input_shape" in command.params else ""
+        advice = f"if it needs another input, see {shape}--input-size and --prepare"
         if len(images) == 1:
             advice = "a bare squeeze() drops a batch of one, so try another --batch-size or --limit"
         device = next((weight.device for weight in self.parameters()), None)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from inspect import signature
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from routelens.capture.padding import DECODER_IDS, DECODER_MASK
 from routelens.capture.wrappers import Adapted
 from routelens.data.batch import MASK
 from routelens.data.text import CONTEXT, FILE, Texts, load_text
-from routelens.errors import InputError, first_line, unknown
+from routelens.errors import InputError, unknown
 from routelens.user_code import blaming
 
 PREFIX = "hf:"
 NO_CODE = {"trust_remote_code": False}
+SAVE_TOKENIZER = "save one beside the model with tokenizer.save_pretrained"
 ARGUMENTS = ("dtype", "revision")
 
 
@@ -45,7 +47,7 @@ class HuggingFaceModel(Adapted):
         with self._loading("the tokenizer of ") as transformers:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, **self.where, **NO_CODE)
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes up an empty one
-            raise InputError(f"{self.name} has no tokenizer; save one beside it with tokenizer.save_pretrained")
+            raise InputError(f"{self.name} has no tokenizer; {SAVE_TOKENIZER}")
         settings = self.config.get_text_config()
         longest = min(getattr(settings, "max_position_embeddings", None) or 10**9, tokenizer.model_max_length)
         if context and context > longest:
@@ -99,9 +101,11 @@ class HuggingFaceModel(Adapted):
         try:
             yield transformers
         except Exception as error:
-            why = first_line(error)
+            why, folder = shorten(str(error), 300) or type(error).__name__, Path(self.source)
             if "trust_remote_code" in str(error):
                 why = "it needs code of its own, which is never run; load it yourself, as --model FILE.py:function"
-            elif not part and not Path(self.source, "config.json").exists():
+            elif "tokenizer" in part and folder.is_dir() and not any(folder.glob("tokenizer*")):
+                why = f"its folder has none; {SAVE_TOKENIZER}"
+            elif not part and not (folder / "config.json").exists():
                 why = f"it is no folder with a config.json, and the hub did not give it ({why})"
             raise InputError(f"cannot load {part}{PREFIX}{self.source}: {why}") from error

@@ -157,6 +157,8 @@ def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) 
         torch.manual_seed(seed)
         return open_foreign(model, find_device(device), **foreign)
     arguments = foreign.pop("model_args", None) if model.startswith(PREFIX) else None
+    if Path(model, "config.json").is_file():
+        raise InputError(f"{model} is a Hugging Face folder; write --model {PREFIX}{model}")
     if Path(model).suffix == ".py":
         raise InputError(f"name the model's class too: --model {model}:Class")
     if given := [name for name, value in foreign.items() if value]:

@@ -108,11 +108,18 @@ def test_code_beside_a_model_never_runs(folder, copied, tmp_path, capsys):
     assert not (tmp_path / "ran").exists()
 
 
+def test_one_passage_shows_no_effect(folder, tmp_path, capsys):
+    assert run_cli(*command("intervene", folder, tmp_path, "--limit", 1, "--kind", "random", "--expert", 3)) == 0
+    said = capsys.readouterr().out
+    assert "1 passage of" in said and "No layer alone is shown" in said and " most" not in said
+
+
 def test_an_incomplete_folder_is_refused(folder, copied, tmp_path, capsys):
     arguments = command("experts", folder, tmp_path, model=copied)
     for file in copied.glob("tokenizer*"):
         file.unlink()
-    assert "tokenizer" in refusal(capsys, *arguments)
+    assert "tokenizer.save_pretrained" in refusal(capsys, *arguments)
+    assert f"write --model hf:{copied}" in refusal(capsys, "experts", "--model", copied, "--data", folder / "texts")
     change(copied / "config.json", num_hidden_layers=3)
     assert "of its weights" in refusal(capsys, *arguments)
     (copied / "config.json").unlink()

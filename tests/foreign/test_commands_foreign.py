@@ -166,3 +166,10 @@ def test_a_trace_names_the_option_that_it_cannot_take(model, capsys):
     assert refusal(capsys, "entropy", "--model", "trace.npz", *DATA).endswith("leave out --data and --limit")
     for command in ("check", "parse-tree", "intervene", "capture"):
         assert "must run the model" in refusal(capsys, command, "--model", "trace.npz")
+
+
+def test_messages_about_a_model_that_is_one_layer(capsys):
+    assert run_cli("check", "--model", f"{styles.__file__}:Experts") == 2
+    assert "see --input-shape" in capsys.readouterr().err
+    result = routelens.analyze(styles.Experts(), torch.randn(1, 5, styles.N), "experts")["experts"]
+    assert "least even in the layer, " in result.summary and result.caption.endswith("1 example")

@@ -51,14 +51,15 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
         of_data = ("data", "data_dir", "split", "limit", "batch_size", "rotate", "shift", "context")
         model = adapter_for(open_model(**{name: value for name, value in inputs.items() if name not in of_data}))
         torch.manual_seed(inputs["seed"])
-        findings, caption = check(model, torch.rand(count, *input_shape)), f"{model.description}; {count} random inputs"
+        findings, caption = check(model, torch.rand(count, *input_shape)), f"{model.description}; {count} random input"
+        caption += "s" * (count != 1)
     else:
         inputs["data"] = inputs["data"] or ("sample" if names_code(inputs["model"]) else None)
         inputs["limit"] = inputs["limit"] and count
         subject = open_subject(**inputs, usual_limit=count)
         model, batches = adapter_for(subject.model), subject.images
         findings = check(model, batches)
-        examples = "passages" if subject.texts else "images"
+        examples = ("passage" if subject.texts else "image") + "s" * (len(batches.rows) != 1)
         caption = f"{model.description}; {len(batches.rows)} {examples} of {batches.dataset.description}"
 
     click.echo("\n  ".join([caption, *findings.layers]), err=as_json)
