@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from routelens.errors import InputError, unknown
 from routelens.iterations import MAX_ITERATIONS, either_spelling
-from routelens.routing.router import BASELINES, ROUTERS, Router, find_router, option_names
+from routelens.routing.router import BASELINES, ROUTERS, Router, find_router, is_built_in, option_names
 from routelens.routing.weights import separate_draws
 
 LinkEdit = Callable[[Tensor, int], Tensor]
@@ -89,7 +90,7 @@ class Routing:
             if isinstance(default, Real) and not isinstance(value, Real | Tensor):
                 raise InputError(f"{name} must be a number, not {value!r}")
         if not torch.compiler.is_compiling():
-            with separate_draws():
+            with nullcontext() if is_built_in(self.router) else separate_draws(seed=0):
                 self.router_class(**self.options)  # lets the router check their values
 
     @property

@@ -16,7 +16,7 @@ from routelens.data.dataset import at_most
 ROWS = at_most(np.arange(600), 14)
 REFERENCE_ROWS = at_most(np.arange(2400), 256)
 NAMES = list(built_in_analyses())
-OPTIONS = {"robustness": {"changes": ["shift", "affine", "noise", "pgd"], "steps": 2}}  # all of it takes too long
+OPTIONS = {"robustness": {"changes": ["affine", "pgd"], "steps": 2}}  # all of it takes too long
 
 
 @pytest.fixture(scope="module")

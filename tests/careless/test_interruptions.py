@@ -103,7 +103,7 @@ def test_a_folder_that_cannot_be_written_is_named_and_no_hidden_file_is():
 def test_what_a_killed_save_left_is_cleared():
     Path(".m.partial.pt.0123abcd.tmp").touch()
     assert run_cli(*TRAIN, "--out", "m.pt") == 0
-    assert names_in(".") == ["m.history.csv", "m.pt", "trial.toml"]
+    assert names_in(".") == ["m.history.csv", "m.history.pdf", "m.history.png", "m.pt", "trial.toml"]
 
 
 def test_two_analyses_of_one_kind_cannot_share_a_folder(checkpoint, capsys):

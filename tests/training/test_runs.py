@@ -62,7 +62,8 @@ def test_the_history_has_each_layers_measures_and_the_four_shares(tmp_path):
     assert history.step.tolist() == [0, 2, 4]
     assert history[["both", "initial_only", "link_only", "neither"]].sum(axis=1).tolist() == pytest.approx([1] * 3)
     assert history["entropy/classes"].between(0.9, 1).all() and history["dead/classes"].between(0, 1).all()
-    assert {path.name for path in tmp_path.iterdir()} == {"m.pt", "m.history.csv", "m.agreement.png", "m.agreement.pdf"}
+    figures = {f"m.{name}.{ending}" for name in ("history", "agreement") for ending in ("png", "pdf")}
+    assert {path.name for path in tmp_path.iterdir()} == {"m.pt", "m.history.csv", *figures}
 
 
 def test_the_entropy_loss_lowers_the_entropy(tmp_path):
