@@ -30,6 +30,7 @@ from routelens.kernels.memory import keep_freed_memory
 from routelens.kernels.switch import kernels
 from routelens.models import Network, capsule_layers
 from routelens.routing.router import BASELINES, ROUTERS
+from routelens.routing.weights import needs_training
 from routelens.settings import Settings
 from routelens.training.process_group import ProcessGroup
 from routelens.training.schedules import Schedule
@@ -173,7 +174,7 @@ def routers(bench: Bench) -> Iterator[Row]:
     }
     votes = {name: (0.3 * torch.randn(size, device=bench.device)).requires_grad_() for name, size in shapes.items()}
 
-    for router in [*ROUTERS, *BASELINES]:
+    for router in [*(name for name in ROUTERS if not needs_training(name)), *BASELINES]:
         times = bench.milliseconds({name: partial(both_ways_by, router, each) for name, each in votes.items()})
         yield {"Router": router} | {name: 1e6 * times[name] / each.numel() for name, each in votes.items()}
 

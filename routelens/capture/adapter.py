@@ -77,8 +77,8 @@ class Adapter(ABC):
             return f"{self.description}; {passages}, of up to {texts.length:,} tokens"
         if not (data := run.data.dataset):
             return f"{self.description}; {examples:,} example{s}"
-        moves = f", {data.moves}" if str(data.moves) else ""
-        return f"{self.description}; {examples:,} {data.split} image{s} of {data.name}{moves}"
+        moves, noun = f", {data.moves}" if str(data.moves) else "", "image" if data.holds_images else "example"
+        return f"{self.description}; {examples:,} {data.split} {noun}{s} of {data.name}{moves}"
 
     def vet(self, run: CapturedBatch) -> None:
         """Refuse links that are not finite, and note those that are normalised over another axis than the outputs."""
