@@ -108,6 +108,7 @@ def read_batches(given: Any) -> Iterator[Batch]:
             labels += [fields.pop(LABELS)] if LABELS in fields else []
         else:
             tensor, fields = _tensor(inputs), {}
+            _refuse_a_mask_as_labels(tensor, labels)
         sizes = [len(value) for value in (tensor, *fields.values()) if isinstance(value, Tensor) and value.ndim]
         if not sizes:
             raise InputError("a batch must hold a tensor with a row for each example")
@@ -192,6 +193,17 @@ def _iterable(given: Any) -> Iterable[Any]:
         raise InputError(f"give batches of images, such as a list or a DataLoader, not a {type(given).__name__}")
     first, *rest = given if isinstance(given, tuple | list) and given else [None]
     return [given] if rest and all(_could_label(first, each) for each in rest) else given
+
+
+def _refuse_a_mask_as_labels(inputs: Tensor, labels: list[Any]) -> None:
+    """Taken for labels, it would never reach the model, and the padding would count."""
+    are_tokens = inputs.ndim == 2 and inputs.dtype in (torch.int32, torch.int64)
+    for each in labels if are_tokens else ():
+        if isinstance(each, Tensor) and each.shape == inputs.shape and ((each == 0) | (each == 1)).all():
+            raise InputError(
+                f"the second part of a batch of tokens could be a mask or labels; give a dict, with the key {MASK!r} "
+                f"or {LABELS!r}"
+            )
 
 
 def _could_label(inputs: Any, labels: Any) -> bool:

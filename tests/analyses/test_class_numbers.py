@@ -135,3 +135,9 @@ def test_labels_that_change_their_form_are_refused():
         routelens.evaluate(Echo(), [(scores, torch.tensor([[0, 1, 0]])), (scores, torch.tensor([[1, 1, 0]]))])
     with pytest.raises(routelens.InputError, match="whole class numbers"):
         routelens.evaluate(Echo(), [(scores, torch.tensor([1]), torch.tensor([0.5]))])
+
+
+def test_a_mask_is_not_taken_for_labels():
+    tokens, mask = torch.tensor([[5, 7, 0], [4, 9, 2]]), torch.tensor([[1, 1, 0], [1, 1, 1]])
+    with pytest.raises(routelens.InputError, match="could be a mask or labels"):
+        routelens.evaluate(Echo(), [(tokens, mask)])

@@ -137,7 +137,7 @@ def test_missing_licensed_data_is_explained_and_the_rest_goes_on(tmp_path, capsy
     assert reproduce("faces", write_study(tmp_path)) == 0
     assert "MORPH is licensed" in capsys.readouterr().err
     table = (tmp_path / "figures/faces-quick/table.md").read_text(encoding="utf-8")
-    assert "not run" in table and "99.96" in table
+    assert "not run" in table and "99.99 ± 0.01" in table
 
 
 def test_a_dry_run_lists_runs_and_writes_nothing(tmp_path, capsys):
