@@ -62,20 +62,13 @@ class Monitor:
                 raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")
         if log is not None and not callable(log):
             raise InputError(f"log must be a function that takes a dict, such as wandb.log, not a {type(log).__name__}")
-        names = (
-            [analyses] if isinstance(analyses, str) else [*USUAL, *users_analyses()] if analyses is None else analyses
-        )
-        self.model, self.every, self.log, self.seed, self.by = (
-            undistributed(require_module(model)),
-            every,
-            log,
-            seed,
-            by,
-        )
+        asked = [analyses] if isinstance(analyses, str) else list(analyses or ())
+        names, self.model = asked or [*USUAL, *users_analyses()], undistributed(require_module(model))
+        self.every, self.log, self.seed, self.by = every, log, seed, by
         self.iters = counts_asked(options.pop("iters", None), options.pop("iterations", None))
         if len(self.iters or ()) > 1:
             raise InputError("a Monitor looks at one iteration count; make one for each")
-        self.asked = set() if analyses is None else set(names)
+        self.asked = set(asked)
         self.analyses = instances_of({name: USUAL.get(name, name) for name in names}, options, seed)
         with own_randomness([], seed):  # a loader that shuffles draws from the generator that training uses
             self.batches = first_batches(batches, examples)

@@ -78,12 +78,15 @@ class OwnNetwork(Network, Wrapper):
 
     def _scores(self, output: Any, batch: int) -> Tensor:
         """The first part of the output that has a number, or a capsule, for each class."""
-        classes = len(self.task.classes)
+        classes, found = len(self.task.classes), []
         for part in tensors_in(output.activations if isinstance(output, RoutingResult) else output):
             part = part[None] if batch == 1 and part.shape[:1] == (classes,) else part  # squeeze() took the batch axis
             if part.is_floating_point() and part.shape[:2] == (batch, classes):
                 vectors = part.reshape(batch, classes, -1)
-                return vectors[..., 0] if vectors.shape[-1] == 1 else length(vectors)
+                found.append(vectors[..., 0] if vectors.shape[-1] == 1 else length(vectors))
+        for scores in found:
+            if scores is found[-1] or not ((scores == 0) | (scores == 1)).all():  # a decoder's mask has that shape too
+                return scores
         shapes = ", ".join(str(list(part.shape)) for part in tensors_in(output)) or "no tensor"
         raise InputError(
             f"the data has {classes} classes, so the model must return scores [batch, {classes}] or capsules "

@@ -116,3 +116,15 @@ def test_it_enters_a_study_whose_runs_depend_on_its_files(capsys):
         capsys.readouterr()
         assert run_cli("reproduce", "mine.toml", "--dry-run") == 0
         assert capsys.readouterr().out.count(state) >= 4
+
+
+def test_a_decoders_mask_is_not_taken_for_the_scores():
+    Path("masked.py").write_text(
+        "import torch, net\n"
+        "class Masked(net.Net):\n"
+        "    def forward(self, images):\n"
+        "        scores = super().forward(images)\n"
+        "        return torch.eye(10)[scores.argmax(1)], scores\n"
+    )
+    plain, masked = routelens.train("a.pt", **SHORT), routelens.train("b.pt", **SHORT | {"arch": "masked.py:Masked"})
+    torch.testing.assert_close(masked.state_dict(), plain.state_dict())
