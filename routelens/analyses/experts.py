@@ -89,7 +89,7 @@ class Experts(Analysis):
         return table[table.expert == 0].drop(columns=["expert", "load", "assignments", "weight"])
 
     def summary(self, table: pd.DataFrame) -> str:
-        table = table[table.iterations == table.groupby("layer").iterations.transform("max")].dropna(subset="load")
+        table = _at_highest_count(table).dropna(subset="load")
         if table.empty:
             return "No token reached an expert."
         if (by := _group_column(table)) and table[by].nunique() > 1:
@@ -146,6 +146,10 @@ def _rows(sums: Sums) -> dict[str, Any]:
     return {name: value.expand(count).numpy(force=True) for name, value in values.items()}
 
 
+def _at_highest_count(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.iterations == table.groupby("layer").iterations.transform("max")]
+
+
 def _group_column(table: pd.DataFrame) -> str | None:
     """The runner puts it first."""
     return None if table.columns[0] == "layer" else table.columns[0]
@@ -178,7 +182,7 @@ def _specialisation(table: pd.DataFrame, by: str) -> str:
 
 def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Under its title, the load in percent of each of the largest groups."""
-    table = table[table.iterations == table.groupby("layer").iterations.transform("max")]
+    table = _at_highest_count(table)
     groups = {"": table}
     if by := _group_column(table):
         largest = table.groupby(by).tokens.max().nlargest(MOST_MAPS).sort_index()

@@ -103,7 +103,7 @@ class _Decoded:
     def __init__(self, batch: CapturedBatch, decode: Decode | None) -> None:
         self.model, self.data, poses = batch.model.live(), batch.data, [*batch.trace.values()][-1].poses
         self.decode, self.winners = decode or decoder_of(self.model.module), batch.scores.argmax(-1)
-        images = next((x for x in (batch.data.tensor, *batch.data.fields.values()) if getattr(x, "ndim", 0) == 4), None)
+        images = batch.data.images
         if images is None or poses is None or poses.shape[1:-1].numel() != batch.scores.shape[-1]:
             raise NotApplicable("a reconstruction needs images, and a last routed layer with a capsule for each class")
         self.poses, self.images = poses.flatten(1, -2), unit_range(images)

@@ -73,9 +73,7 @@ class SlotMasks(Analysis):
             raise NotApplicable("the model has no layer of slots")
         if self.layer is not None and self.layer not in layers:
             raise unknown("layer of slots", self.layer, layers)
-        inputs = (batch.data.tensor, *batch.data.fields.values())
-        images = next((each for each in inputs if isinstance(each, Tensor) and each.ndim == 4), None)
-        if images is None:
+        if (images := batch.data.images) is None:
             raise NotApplicable("slots are drawn on images [batch, channels, rows, columns], and the batches have none")
         for row, example in enumerate(batch.examples[: self.examples - len(self.images)].tolist()):
             masks = {name: self._masks(batch, name, links[row], images.shape[2:]) for name, links in layers.items()}

@@ -82,14 +82,13 @@ def _keywords(model: nn.Module, fields: dict[str, Any], unused_keys: Set[str]) -
 
 def check_range(model: nn.Module, batch: Batch) -> None:
     """A built-in model normalises its own images. What `prepare` makes of them is its author's affair."""
-    network, images = unwrapped(model), batch.tensor
-    if isinstance(network, Network) and not (isinstance(model, Adapted) and model.prepare):
-        if images is None:
-            images = next((each for each in batch.fields.values() if getattr(each, "ndim", 0) == 4), None)
-        if images is not None and images.ndim == 4 and images.is_floating_point() and ((images - 0.5).abs() > 1).any():
-            raise InputError(
-                "the images lie far outside 0..1, and this model normalises them itself: give uint8, or 0 to 1"
-            )
+    network, images = unwrapped(model), batch.images
+    if images is None or not isinstance(network, Network) or (isinstance(model, Adapted) and model.prepare):
+        return
+    if images.is_floating_point() and ((images - 0.5).abs() > 1).any():
+        raise InputError(
+            "the images lie far outside 0..1, and this model normalises them itself: give uint8, or 0 to 1"
+        )
 
 
 @contextmanager

@@ -25,8 +25,7 @@ def class_scores(output: Any, trace: Trace) -> Tensor:
     if isinstance(output, Tensor) and output.ndim == 2 and output.is_floating_point():
         return output
     found = _candidates(output, trace)
-    # A decoder's one-hot mask has the shape of scores too.
-    found = [each for each in found if not ((each == 0) | (each == 1)).all()] or found
+    found = [each for each in found if not is_mask(each)] or found
     if not found:
         shapes = ", ".join(str(list(part.shape)) for part in tensors_in(output)) or "no tensor"
         raise NotApplicable(
@@ -42,6 +41,11 @@ def class_scores(output: Any, trace: Trace) -> Tensor:
 def named_logits(output: Any) -> Any:
     """As Hugging Face's models give them, or None."""
     return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+
+
+def is_mask(part: Tensor) -> bool:
+    """A decoder's one-hot mask has the shape of scores too."""
+    return bool(((part == 0) | (part == 1)).all())
 
 
 def _candidates(output: Any, trace: Trace) -> list[Tensor]:

@@ -165,3 +165,8 @@ data_options = together(
     seed_option,
 )
 analysis_options = together(model_options, data_options, output_options)
+swapped_options = together(
+    click.option("--swapped", type=FOLDER, required=True, help="The --out folder of swap-faces or swap-parts."),
+    click.option("--data", type=FOLDER, help="The folder that the models trained on.", show_default="the checkpoint's"),
+    click.option("--all-faces", is_flag=True, help="Score the images that a model trained on as well."),
+)

@@ -148,6 +148,12 @@ def open_subject(
     return Subject(opened, Batches(dataset, batch_size, rows), source, size)
 
 
+def without_data_options(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Of the keywords of `open_subject`, those that `open_model` takes."""
+    of_data = ("data", "data_dir", "split", "limit", "batch_size", "rotate", "shift", "context")
+    return {name: value for name, value in inputs.items() if name not in of_data}
+
+
 def open_model(model: str, device: str = "auto", seed: int = 0, **foreign: Any) -> nn.Module:
     """What `--model` names."""
     arch = None

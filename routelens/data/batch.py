@@ -43,6 +43,11 @@ class Batch:
         return None if mask is None else mask != 0
 
     @property
+    def images(self) -> Tensor | None:
+        """Its first input of shape [batch, channels, rows, columns]."""
+        return next((x for x in (self.tensor, *self.fields.values()) if isinstance(x, Tensor) and x.ndim == 4), None)
+
+    @property
     def shapes(self) -> list[torch.Size]:
         """Of one example's inputs."""
         return [each.shape[1:] for each in (self.tensor, *self.fields.values()) if isinstance(each, Tensor)]

@@ -28,8 +28,19 @@ PLOTS = {
     "compositionality": plot_compositionality,
     "arrangement": plot_arrangement,
 }
-TEXT_COLUMNS = ["layer", "model", "data", "group", "label", "measure", "control", "face_class", "held_out", "placement"]
-TEXT_COLUMNS += ["run"]
+TEXT_COLUMNS = [
+    "layer",
+    "model",
+    "data",
+    "group",
+    "label",
+    "measure",
+    "control",
+    "face_class",
+    "held_out",
+    "placement",
+    "run",
+]
 
 
 def draw(folder: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from routelens.capture import editing
 from routelens.capture.discover.recorder import tensors_in
 from routelens.capture.live import LiveModel
+from routelens.capture.scores import is_mask
 from routelens.data.batch import Batch
 from routelens.devices import making_tensors_on
 from routelens.errors import InputError
@@ -85,7 +86,7 @@ class OwnNetwork(Network, Wrapper):
                 vectors = part.reshape(batch, classes, -1)
                 found.append(vectors[..., 0] if vectors.shape[-1] == 1 else length(vectors))
         for scores in found:
-            if scores is found[-1] or not ((scores == 0) | (scores == 1)).all():  # a decoder's mask has that shape too
+            if scores is found[-1] or not is_mask(scores):
                 return scores
         shapes = ", ".join(str(list(part.shape)) for part in tensors_in(output)) or "no tensor"
         raise InputError(

@@ -17,14 +17,10 @@ from routelens.cli.output import Output
 )
 @click.argument("more_models", nargs=-1, metavar="[MORE MODELS]")
 @options.foreign_options
-@click.option("--swapped", type=options.FOLDER, required=True, help="The --out folder of swap-faces or swap-parts.")
+@options.swapped_options
 @click.option("--other", type=options.FOLDER, required=True, help="A folder of images of other things.")
 @click.option("--layer", "layers", multiple=True, help="A module to read. May be repeated.", show_default="each block")
 @click.option("--parts", metavar="PART,...", default="", help="Cut tiles of these.", show_default="all but the brows")
-@click.option(
-    "--data", type=options.FOLDER, help="The folder that the models trained on.", show_default="the checkpoint's"
-)
-@click.option("--all-faces", is_flag=True, help="Score the images that a model trained on as well.")
 @click.option("--batch-size", type=click.IntRange(2), default=16, show_default=True, help="Images at a time.")
 @options.together(
     options.limit_option, options.device_option, options.seed_option, options.plugin_option, options.output_options

@@ -41,15 +41,14 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
 
     from routelens.capture.opening import adapter_for
     from routelens.checks import check
-    from routelens.cli.subject import open_model, open_subject
+    from routelens.cli.subject import open_model, open_subject, without_data_options
     from routelens.user_code import names_code
 
     count = min(inputs["limit"] or USUAL_IMAGES, inputs["batch_size"])
     if input_shape:
         if inputs["data"]:
             raise click.UsageError("give --data or --input-shape, not both")
-        of_data = ("data", "data_dir", "split", "limit", "batch_size", "rotate", "shift", "context")
-        model = adapter_for(open_model(**{name: value for name, value in inputs.items() if name not in of_data}))
+        model = adapter_for(open_model(**without_data_options(inputs)))
         torch.manual_seed(inputs["seed"])
         findings, caption = check(model, torch.rand(count, *input_shape)), f"{model.description}; {count} random input"
         caption += "s" * (count != 1)

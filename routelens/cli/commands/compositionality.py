@@ -30,12 +30,8 @@ HELD_OUT = {
 )
 @click.argument("more_models", nargs=-1, metavar="[MORE CHECKPOINTS]")
 @options.foreign_options
-@click.option("--swapped", type=options.FOLDER, required=True, help="The --out folder of swap-faces or swap-parts.")
+@options.swapped_options
 @click.option("--face-class", help="Its name or number.", show_default="the class that holds these faces")
-@click.option(
-    "--data", type=options.FOLDER, help="The folder that the models trained on.", show_default="the checkpoint's"
-)
-@click.option("--all-faces", is_flag=True, help="Score the faces that a model trained on as well.")
 @options.together(
     options.limit_option,
     options.batch_size_option,

@@ -31,19 +31,20 @@ def command(
     Each is measured on the same 128 examples, unless --limit says otherwise. The step is the one that `train` saved,
     or else the last number in the file's name.
     """
-    from routelens.cli.subject import open_subject
+    from routelens.cli.subject import open_model, open_subject, without_data_options
     from routelens.training.checkpoints import files_in, monitor_of
     from routelens.training.monitor import EXAMPLES
 
     files = list(dict.fromkeys(file for each in filter(None, [*checkpoints, weights]) for file in files_in(each)))
     output = Output.claimed(out, as_json, overwrite)
 
-    def opened(file: Path) -> Any:
-        return open_subject(model or str(file), weights=file if model else None, usual_limit=EXAMPLES, **inputs)
+    def named(file: Path) -> dict[str, Any]:
+        return inputs | {"model": model or str(file), "weights": file if model else None}
 
-    models = ((_step_in_name(file, each), each) for file in files for each in [opened(file).model])
-    given = {"analyses": analyses or None, "examples": None, "seed": inputs["seed"]}
-    monitor = monitor_of(models, opened(files[-1]).images, **given)
+    batches = open_subject(**named(files[-1]), usual_limit=EXAMPLES).images
+    opened = ((file, open_model(**without_data_options(named(file)))) for file in files)
+    models = ((_step_in_name(file, each), each) for file, each in opened)
+    monitor = monitor_of(models, batches, analyses=analyses, examples=None, seed=inputs["seed"])
     output.written += monitor.save(
         out, model=", ".join(filter(None, [model, *map(str, checkpoints[:3])])), overwrite=overwrite
     )
