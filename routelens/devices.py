@@ -47,6 +47,15 @@ def why_not_compiled(device: torch.device) -> str:
     return ""
 
 
+def uses_bfloat16(precision: str, device: torch.device) -> bool:
+    """Whether the setting `precision` means bfloat16 there. Emulated, it is many times slower than float32."""
+    if precision not in ("auto", "fastest"):
+        return precision == "bfloat16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "fastest" and device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def making_tensors_on(device: torch.device | None) -> AbstractContextManager[Any]:
     """For code that calls `torch.zeros` with no device, and so runs only where new tensors are made."""
     return nullcontext() if device is None or device.type == torch.get_default_device().type else device

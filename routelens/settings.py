@@ -110,8 +110,8 @@ class Settings:
     seed: int = setting(0, "Seed of the weights, the order of images and their augmentation.", high=2**32 - 1)
     precision: str = setting(
         "auto",
-        "Precision outside routing; auto is bfloat16 on a GPU that has it.",
-        choices="auto float32 bfloat16",
+        "Precision outside routing; auto is bfloat16 on a GPU that has it, and fastest is on such a CPU too.",
+        choices="auto fastest float32 bfloat16",
     )
     compile: str = setting("auto", "Compile the step; auto does so for long runs on a GPU.", choices="auto on off")
 

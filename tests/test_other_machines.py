@@ -12,6 +12,7 @@ import two_layers
 
 import routelens
 from routelens import devices
+from routelens.settings import FIELDS
 
 SHORT = "--steps 2 --batch-size 4 --limit 16 --record-limit 4 --validation 0.003"
 OWN = "net.py:Net --data sample"
@@ -92,3 +93,10 @@ def test_float32_is_not_rounded_and_the_users_setting_comes_back():
     with devices.true_float32():
         assert not torch.backends.cudnn.allow_tf32 and torch.backends.cudnn.deterministic
     assert torch.backends.cudnn.allow_tf32 and not torch.backends.cudnn.deterministic
+
+
+@pytest.mark.parametrize("has_it", [False, True])
+def test_only_a_cpu_with_bfloat16_trains_in_it_unasked(has_it, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_it})
+    used = {name: devices.uses_bfloat16(name, torch.device("cpu")) for name in FIELDS["precision"].metadata["choices"]}
+    assert used == {"auto": False, "fastest": has_it, "float32": False, "bfloat16": True}

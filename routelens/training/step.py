@@ -10,7 +10,7 @@ from torch.optim.swa_utils import update_bn
 
 from routelens.data.batches import TrainingBatches
 from routelens.data.transforms import Augmentation
-from routelens.devices import why_not_compiled
+from routelens.devices import uses_bfloat16, why_not_compiled
 from routelens.models import Network
 from routelens.routing import RoutingResult
 from routelens.routing.history import keeping_last_steps
@@ -37,8 +37,7 @@ class Stepper:
         self.optimizer = kind(self.parameters, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
 
         on_gpu = processes.device.type == "cuda"
-        fast_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and fast_bfloat16)
+        self.bfloat16 = uses_bfloat16(settings.precision, processes.device)
         self.forward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = self._loss_and_accuracy
         wanted = settings.compile == "on" or (settings.compile == "auto" and on_gpu and schedule.steps >= COMPILE_FROM)
         if wanted and (reason := why_not_compiled(processes.device)):
