@@ -36,7 +36,7 @@ class CapsNet(nn.Module):
 
 
 class Convolutional(nn.Module):
-    """P1's layer, from 16 types to 16."""
+    """Venkataraman et al.'s capsule layer, from 16 types to 16."""
 
     def __init__(self) -> None:
         super().__init__()
