@@ -182,6 +182,8 @@ def _compiled(kernel: Callable[..., None], form: Hashable, kinds: tuple[tuple[st
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     processor = {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # ATEN_CPU_CAPABILITY may hold torch below the processor
+        processor["features"] += ",-avx512f"
     machine = llvm.Target.from_default_triple().create_target_machine(**processor, opt=1, jit=True)
     module = llvm.parse_assembly(_written(kernel, form, kinds))
     module.verify()
