@@ -19,6 +19,7 @@ from routelens.analyses.runner import analyze
 from routelens.capture.opening import adapter_for
 from routelens.data.dataset import at_most
 from routelens.data.images import decode_all
+from routelens.devices import in_float64
 from routelens.drawing import (
     PAGE_WIDTH,
     AnyFigure,
@@ -149,7 +150,7 @@ def score_faces(
 
 def _refuse_embedding(scores: Tensor, label: int) -> None:
     """Any matrix could be class scores, but those of a face class put it first for most intact faces."""
-    first = float((scores.argmax(1) == label).double().mean())
+    first = float(in_float64(scores.argmax(1) == label).mean())
     of_unit_length = bool(((scores.norm(dim=1) - 1).abs() < 1e-3).all() and (scores < 0).any())
     if scores.shape[1] > 2 and (first <= 0.5 or of_unit_length):
         why = "they have length 1" if of_unit_length else f"number {label} is the largest for {first:.0%} of the faces"
@@ -211,7 +212,8 @@ def summarise_by_pair(scored: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
     """`summarise` for the faces in which each pair of parts was interchanged, whatever else was."""
     pairs_of_face = scored.pairs.map(lambda text: set(map(frozenset, parse_pairs(text))))
     tables = {}
-    for pair in combinations(PARTS, 2):
+    named = {part for pairs in pairs_of_face for pair in pairs for part in pair}
+    for pair in combinations([*PARTS, *sorted(named - set(PARTS))], 2):
         chosen = [frozenset(pair) in pairs for pairs in pairs_of_face]
         if any(chosen):
             tables[":".join(pair)] = summarise(scored[chosen].drop(columns=list(BASELINES)), seed)
