@@ -2,39 +2,101 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from routelens.errors import InputError, first_line
+from routelens.errors import InputError, JobError, first_line
 
 log = logging.getLogger("routelens")
+T = TypeVar("T")
+APPLE = "mps"
+GPUS = ("cuda", APPLE)
+ALSO_ON_CPU = "This happened on the CPU, after a failure on Apple's GPU."
 
 
 def find_device(name: str | torch.device = "auto") -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and _gpu_runs() else "cpu"
-    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", str(name))):
-        raise InputError(f"unknown device {name!r}; choose from: auto, cpu, cuda, cuda:N")
-    if match[0] == "cpu":
+        name = next((kind for kind in GPUS if torch.get_device_module(kind).is_available() and _runs(kind)), "cpu")
+    if str(name) == "cpu":
         return torch.device("cpu")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if not (match := re.fullmatch(rf"({'|'.join(GPUS)})(?::([0-9]+))?", str(name))):
+        raise InputError(f"unknown device {name!r}; choose from: auto, cpu, cuda, cuda:N, mps")
+    index, count = int(match[2] or 0), torch.get_device_module(match[1]).device_count()
     if index >= count:
         raise InputError(f"there is no GPU for --device {name}: PyTorch {torch.__version__} sees {count or 'none'}")
-    return torch.device("cuda", index)
+    return torch.device(match[1], index)
 
 
 @cache
-def _gpu_runs() -> bool:
+def _runs(kind: str) -> bool:
     """torch counts a GPU as available even if it was built without code for that generation."""
     try:
-        return bool(torch.ones(2, device="cuda").sum())
+        return bool(torch.ones(2, device=kind).sum())
     except (RuntimeError, AssertionError) as error:
         log.warning("Using the CPU, since this PyTorch cannot use the GPU: %s", first_line(error))
         return False
+
+
+def or_on_cpu(work: Callable[[str], T], device: str) -> T:
+    """`work(device)`, done again on the CPU if "auto" took Apple's GPU and torch failed there.
+
+    That GPU lacks float64 and some operators, and only running a model shows whether it needs them.
+    """
+    try:
+        return work(device)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        may_be_torch = isinstance(cause, RuntimeError | TypeError) and not isinstance(cause, JobError)
+        is_new = ALSO_ON_CPU not in getattr(error, "__notes__", ())
+        if not (device == "auto" and may_be_torch and is_new and find_device().type == APPLE):
+            raise
+        log.warning("Trying the CPU, since this failed on Apple's GPU: %s", first_line(cause))
+    try:
+        return work("cpu")
+    except Exception as error:
+        error.add_note(ALSO_ON_CPU)
+        raise
+
+
+def in_float64(values: Tensor) -> Tensor:
+    """On their own device, or on the CPU if that is Apple's GPU, which has no float64."""
+    return (values.cpu() if values.device.type == APPLE else values).double()
+
+
+def free_memory(device: torch.device) -> int:
+    """A GPU's, in bytes."""
+    if device.type == APPLE:
+        return torch.get_device_module(device).recommended_max_memory()
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The host does not wait for the copy, except to Apple's GPU, for which torch cannot pin memory."""
+    if tensor.device == device or device.type == APPLE:
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+@contextmanager
+def forked_generators(devices: Iterable[torch.device]) -> Iterator[Callable[[int], None]]:
+    """Put torch's generators for the CPU and these devices back afterwards. It gives a function that seeds them."""
+    gpus = list({device for device in devices if device.type in GPUS})
+
+    def set_seed(seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            module = torch.get_device_module(gpu)
+            (module.default_generators[gpu.index] if gpu.type == "cuda" else module).manual_seed(seed)
+
+    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
+        yield set_seed
 
 
 @cache
@@ -53,7 +115,12 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
         return precision == "bfloat16"
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return precision == "fastest" and device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return precision == "fastest" and device.type == "cpu" and _cpu_has_bfloat16()
+
+
+def _cpu_has_bfloat16() -> bool:
+    is_allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY may rule it out
+    return is_allowed and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def making_tensors_on(device: torch.device | None) -> AbstractContextManager[Any]:

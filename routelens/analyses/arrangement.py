@@ -17,6 +17,7 @@ from routelens.capture.features import LayerFeatures
 from routelens.capture.live import LiveModel
 from routelens.capture.opening import adapter_for
 from routelens.data.transforms import fitted, unit_range
+from routelens.devices import in_float64
 from routelens.drawing import PAGE_WIDTH, AnyFigure, add_caption, canvas, figure_style, line_style, literal
 from routelens.errors import InputError
 from routelens.parts.baselines import BASELINES
@@ -165,7 +166,7 @@ def _mean(features: Features, batches: Iterable[Tensor]) -> dict[str, Tensor]:
     for images in batches:
         count += len(images)
         for layer, values in features(images).items():
-            sums[layer] += values.double().sum(0)
+            sums[layer] += in_float64(values).sum(0)
     return {layer: total / count for layer, total in sums.items()}
 
 
@@ -174,7 +175,7 @@ def _wins(features: Features, directions: Mapping[str, Tensor], batches: Iterabl
     wins: dict[str, list[float]] = defaultdict(list)
     for images in batches:
         for layer, values in features(images).items():
-            right, wrong = values.double().unflatten(0, (-1, 2)).unbind(1)
+            right, wrong = in_float64(values).unflatten(0, (-1, 2)).unbind(1)
             lead, rounding = (right - wrong) @ directions[layer], TIE * right.abs() @ directions[layer].abs()
             wins[layer] += ((1 + lead.sign() * (lead.abs() > rounding)) / 2).tolist()
     return {layer: np.array(each) for layer, each in wins.items()}

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 
 from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.figures import draw_saved
@@ -16,6 +15,7 @@ from routelens.analyses.words import worded
 from routelens.capture.adapter import LINKS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
+from routelens.devices import in_float64
 from routelens.drawing import (
     COLUMN_WIDTH,
     AnyFigure,
@@ -56,7 +56,7 @@ class Entropy(Analysis):
                 p, entropies = p * counted, entropies * counted[..., 0]
             inputs = entropies.numel() if counted is None else counted.sum()
             # Positions stay apart. Pooling them would count fixed spatial wiring as a response to the input.
-            sums = {"entropy": entropies.sum(dtype=torch.float64), "shares": over_examples(p, layer)}
+            sums = {"entropy": in_float64(entropies).sum(), "shares": over_examples(p, layer)}
             self.layers[name].add(**sums, inputs=inputs)
 
     def merge(self, other: Self) -> None:

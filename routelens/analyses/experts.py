@@ -18,6 +18,7 @@ from routelens.capture.adapter import LINKS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
 from routelens.capture.trace import DENSE
+from routelens.devices import in_float64
 from routelens.drawing import AnyFigure
 from routelens.errors import NotApplicable
 from routelens.iterations import Counts
@@ -66,7 +67,7 @@ class Experts(Analysis):
                 weights=weights.sum(0),
             )
             if not self.grouped_by:  # with a group for each word, the pairs would fill the memory
-                self.layers[name].add(pairs=chosen.T.double() @ chosen.double())
+                self.layers[name].add(pairs=in_float64(chosen.T) @ in_float64(chosen))
 
     def merge(self, other: Self) -> None:
         self.layers.merge(other.layers)

@@ -22,6 +22,7 @@ from routelens.analyses.sums import Sums, SumsByLayer, taking_part
 from routelens.capture.adapter import LINKS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
+from routelens.devices import in_float64
 from routelens.drawing import (
     COLUMN_WIDTH,
     AnyFigure,
@@ -174,8 +175,8 @@ def _histogram(links: Tensor) -> Tensor:
 def _movement(links: Tensor, previous: Tensor) -> dict[str, Any]:
     floor = torch.finfo(torch.float32).tiny
     larger, smaller = torch.maximum(links, previous), torch.minimum(links, previous)
-    step = _row_maxima(larger - smaller).sum(dtype=torch.float64)
-    log_step = _row_maxima(larger.clamp_min_(floor).div_(smaller.clamp_min_(floor))).log().sum(dtype=torch.float64)
+    step = in_float64(_row_maxima(larger - smaller)).sum()
+    log_step = in_float64(_row_maxima(larger.clamp_min_(floor).div_(smaller.clamp_min_(floor))).log()).sum()
     return {"step": step, "log_step": log_step, "moved": links.numel() // links.shape[-1]}
 
 

@@ -16,6 +16,7 @@ from routelens.capture.captured import CapturedBatch
 from routelens.capture.decoding import Decode, as_images, decoder_of
 from routelens.capture.opening import Model, adapter_for
 from routelens.data.transforms import fitted, unit_range
+from routelens.devices import in_float64
 from routelens.drawing import COLUMN_WIDTH, AnyFigure
 from routelens.errors import InputError, NotApplicable
 
@@ -62,7 +63,7 @@ class Reconstructions(Analysis):
             if len(self.shown) < SHOWN or batch.examples[row] < max(self.shown):
                 self._show({int(batch.examples[row]): (each.images[row], each.drawn[row], each.sheet(row))})
         self.images += len(batch)
-        self.error += float((each.drawn - each.images).double().square().mean((1, 2, 3)).sum())
+        self.error += float(in_float64(each.drawn - each.images).square().mean((1, 2, 3)).sum())
 
     def merge(self, other: Self) -> None:
         self.images, self.error = self.images + other.images, self.error + other.error

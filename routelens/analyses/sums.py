@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from routelens.capture.trace import LayerTrace
+from routelens.devices import in_float64
 from routelens.errors import InputError
 
 
@@ -18,7 +19,7 @@ class Sums(dict[str, Tensor]):
 
     def add(self, **sums: Any) -> None:
         for name, value in sums.items():
-            new = torch.as_tensor(value).double()
+            new = in_float64(torch.as_tensor(value))
             old = self.get(name)
             if old is not None and old.shape != new.shape:
                 if old.ndim != new.ndim or old.shape[-1] != new.shape[-1]:
@@ -30,8 +31,9 @@ class Sums(dict[str, Tensor]):
     def add_moments(self, name: str, values: Tensor, layer: LayerTrace | None = None) -> None:
         """What `mean` and `std` need. `layer` is given where the `values` have the shape of its links."""
         counted = taking_part(layer.links[-1]) if layer else None
-        values = values.double() if counted is None else values.double() * counted
-        count = values.new_ones(*values.shape[:-1], 1) if counted is None else counted
+        values = in_float64(values)
+        count = values.new_ones(*values.shape[:-1], 1) if counted is None else in_float64(counted)
+        values = values if counted is None else values * count
         sums = {name: values, f"{name} squares": values.square(), f"{name} count": count}
         self.add(**{key: over_examples(each, layer) for key, each in sums.items()})
 

@@ -16,6 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from routelens.capture.scores import answers, class_scores, flags, label_names
 from routelens.capture.trace import Trace
 from routelens.data.batch import PARENTS, Batch
+from routelens.devices import in_float64
 from routelens.errors import NotApplicable, NotFinite
 
 if TYPE_CHECKING:
@@ -107,7 +108,8 @@ class CapturedBatch:
 
     def cross_entropy(self) -> Tensor:
         """Of the scores as logits, summed over the examples. In float64, where a sure answer still has a gradient."""
-        scores, labels = self.scores.double(), self.required_labels()
+        scores = in_float64(self.scores)
+        labels = self.required_labels().to(scores.device)
         if labels.ndim == 1:
             return cross_entropy(scores, labels, reduction="sum")
         return binary_cross_entropy_with_logits(scores, flags(labels, scores.shape[-1]).double(), reduction="sum")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from routelens.capture.discover.recorder import tensors_in
+from routelens.devices import forked_generators
 
 Attributes = dict[tuple[nn.Module, str], Any]
 
@@ -55,13 +56,11 @@ class ModelState:
 @contextmanager
 def own_randomness(devices: Iterable[torch.device], seed: int | None = None) -> Iterator[None]:
     """Random numbers drawn inside the block, from `seed` if there is one, are not taken from the caller's."""
-    gpus = {device.index for device in devices if device.type == "cuda"}
     before = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=gpus):
+        with forked_generators(devices) as set_seed:
             if seed is not None:
-                for generator in (torch.default_generator, *(torch.cuda.default_generators[each] for each in gpus)):
-                    generator.manual_seed(seed)
+                set_seed(seed)
                 random.seed(seed)
                 np.random.seed(seed)
             yield

@@ -20,6 +20,7 @@ from routelens.capture.discover.source import Site
 from routelens.capture.discover.watch import Reader, watching
 from routelens.capture.hooks import is_foreign, own_layers
 from routelens.capture.state import own_randomness, preserved
+from routelens.devices import in_float64
 from routelens.errors import InputError, JobError, first_line
 from routelens.routing import RoutingResult
 
@@ -140,7 +141,7 @@ class Prober:
         factors: dict[int, float] = {}
 
         def scaled(node: int, votes: Tensor) -> Tensor:
-            rms = float(votes.double().square().mean().sqrt())
+            rms = float(in_float64(votes).square().mean().sqrt())
             return votes * factors.setdefault(node, min(size / rms, 1e30) if 0 < rms < size else 1.0)
 
         votes = (node for layer in self.plain.layers.values() for node in vote_nodes(self.plain, layer))

@@ -3,7 +3,8 @@
 import tomllib
 from ast import literal_eval
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,6 @@ plugin_option = click.option(
     callback=lambda context, option, paths: run_plugins(paths),
     help=PLUGIN_HELP,
 )
-device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 data_dir_option = click.option(
     "--data-dir",
     type=ANY_FOLDER,
@@ -90,6 +90,20 @@ batch_size_option = click.option(
     help="Images or passages at a time.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the table as JSON.")
+
+
+def device_option(command: Callable[..., Any]) -> Any:
+    @wraps(command)
+    def run(device: str, **given: Any) -> Any:
+        from routelens.devices import or_on_cpu
+
+        def attempt(name: str) -> Any:
+            with closing(click.get_current_context()):  # a second attempt claims the output folder again
+                return command(device=name, **given)
+
+        return or_on_cpu(attempt, device)
+
+    return click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, cuda:N or mps.")(run)
 
 
 def out_option(default: str = "results", help: str = "Folder to write to.") -> Decorator:

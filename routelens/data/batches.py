@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from routelens.data.dataset import Dataset
 from routelens.data.transforms import DRAWS
+from routelens.devices import free_memory, sent
 from routelens.errors import InputError, first_line
 
 
@@ -56,7 +57,7 @@ class TrainingBatches:
     def __init__(self, dataset: Dataset, rows: np.ndarray, batch_size: int, seed: int, device: torch.device) -> None:
         self.rows, self.batch_size, self.seed, self.device = rows, batch_size, seed, device
         self.steps_per_epoch = len(rows) // batch_size
-        fits = device.type == "cuda" and dataset.stored.nbytes < torch.cuda.mem_get_info(device)[0] / 3
+        fits = dataset.stored.nbytes < free_memory(device) / 3
         self.images = torch.from_numpy(dataset.stored).to(device if fits else "cpu")
         self.labels = torch.from_numpy(dataset.positions).to(self.images.device)
         self.epoch = -1
@@ -71,9 +72,4 @@ class TrainingBatches:
             self.epoch = epoch
         span = slice(index * self.batch_size, (index + 1) * self.batch_size)
         rows = self.order[span][share]
-        return self._on_device(self.images[rows]), self._on_device(self.labels[rows]), self.draws[span][share]
-
-    def _on_device(self, tensor: Tensor) -> Tensor:
-        if tensor.device == self.device:
-            return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        return sent(self.images[rows], self.device), sent(self.labels[rows], self.device), self.draws[span][share]

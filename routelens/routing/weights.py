@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from routelens.devices import forked_generators
 from routelens.errors import InputError
 from routelens.routing.router import Router, find_router, option_names
 from routelens.routing.votes import Votes
@@ -25,13 +26,8 @@ class LayerSizes(NamedTuple):
 @contextmanager
 def separate_draws(seed: int | None = None) -> Iterator[None]:
     """Draw from a stream that branches off torch's, or starts at `seed`, and leave torch's where it was."""
-    device = torch.get_default_device()
-    on_gpu = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(on_gpu):
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        torch.default_generator.manual_seed(seed)
-        if on_gpu:
-            torch.cuda.manual_seed(seed)
+    with forked_generators([torch.get_default_device()]) as set_seed:
+        set_seed(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
         yield
 
 

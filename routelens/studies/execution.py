@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from routelens.devices import or_on_cpu
 from routelens.errors import InputError, JobError, first_line
 from routelens.files import sole_writer, write_text
 from routelens.kernels.memory import keep_freed_memory
@@ -41,7 +42,7 @@ class Job:
             run_plugins(self.plugins)
             with sole_writer(self.run.folder / "job", wait=True):  # another study may be doing this very run
                 self._train(self.run, self.run.checkpoint)
-                self._measure()
+                or_on_cpu(self._measure, self.device)
         except (InputError, JobError) as error:
             write_text(self.run.failure, str(error))
         except Exception as error:
@@ -68,8 +69,8 @@ class Job:
         made_from = run.data.path if run.data.format == "generated" else None
         train(out, data_dir=made_from, device=self.device, overwrite=True, also_record=also_record, **settings)
 
-    def _measure(self) -> None:
-        model = load(self.run.checkpoint, self.device, arch=self.run.settings.arch)
+    def _measure(self, device: str) -> None:
+        model = load(self.run.checkpoint, device, arch=self.run.settings.arch)
         training, scored = split_data(self.run.settings, self.run.data)
         earlier = [read_checkpoint(self.run.checkpoint.with_name(PRETRAINED))["info"]] if self.run.pretraining else []
         about = {

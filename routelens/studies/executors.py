@@ -33,6 +33,8 @@ def local_devices(device: str, workers: int | None, threads: int) -> list[str]:
     if found.type == "cpu":
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         return ["cpu"] * (workers or max(1, cores // threads))
+    if found.type != "cuda":  # there is only one, and "auto" lets a run leave it for the CPU
+        return [device] * (workers or 1)
     gpus = [str(found)] if ":" in device else [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     return [gpus[index % len(gpus)] for index in range(workers or len(gpus))]
 

@@ -14,7 +14,7 @@ import torch
 from routelens import __version__
 from routelens.data.batches import TrainingBatches
 from routelens.data.sources import FoundData, remember_place
-from routelens.devices import true_float32
+from routelens.devices import or_on_cpu, true_float32
 from routelens.kernels.memory import keep_freed_memory
 from routelens.models import Network
 from routelens.models.checkpoint import read_checkpoint
@@ -51,8 +51,12 @@ def train(
     """
     asked = requested(preset, Path(config) if config else None, settings)
     files = RunFiles(Path(out), overwrite)
-    with joined(device) as processes, files.claimed() if processes.leads else nullcontext():
-        return _train(asked, data_dir, files, processes, also_record)
+
+    def train_on(device: str) -> Network:
+        with joined(device) as processes, files.claimed() if processes.leads else nullcontext():
+            return _train(asked, data_dir, files, processes, also_record)
+
+    return or_on_cpu(train_on, device)
 
 
 def _train(

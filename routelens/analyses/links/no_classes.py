@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from routelens.capture.outputs import Output
+from routelens.devices import in_float64
 from routelens.errors import InputError
 
 # The best outcome that a model has is the first of these in its table.
@@ -39,7 +40,7 @@ def _changes(before: Output, after: Output) -> Iterator[dict[str, float]]:
             if (targets >= old.shape[-1]).any():
                 raise InputError(f"the labels have the token {targets.max()}, but the model has only {old.shape[-1]}")
             places = torch.nonzero(targets >= 0)[:, 0]
-            losses = [-each[places, targets[places]].double().sum() for each in (old, new)]
+            losses = [-in_float64(each[places, targets[places]]).sum() for each in (old, new)]
             found |= {"targets": len(places), "loss_before_sum": losses[0], "loss_sum": losses[1]}
         yield {name: float(value) for name, value in found.items()}
 

@@ -17,6 +17,7 @@ from routelens.capture.adapter import LINKS, OUTPUTS, RERUNS, STEPS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.live import LiveModel
 from routelens.data.batch import Batch, joined
+from routelens.devices import in_float64
 
 DONORS = 64
 LOWEST_POWER = -2  # of 2: the smallest scale tried
@@ -77,7 +78,7 @@ def _activations_by_scale(model: LiveModel, run: CapturedBatch, name: str, total
     powers = range(LOWEST_POWER, math.ceil(math.log2(parents)) + 2)
     scaled = (model.rerun(run, partial(uniform_links, total * 2.0**power), [name]) for power in powers)
     layers = [run.trace[name], *(each.trace[name] for each in scaled)]
-    return [float(layer.activations.double().sum()) for layer in layers if layer.activations is not None]
+    return [float(in_float64(layer.activations).sum()) for layer in layers if layer.activations is not None]
 
 
 def _matching_scale(activations: np.ndarray) -> float | None:

@@ -18,6 +18,7 @@ from routelens.capture.captured import CapturedBatch
 from routelens.capture.live import LiveModel
 from routelens.capture.outputs import Output, main_output
 from routelens.capture.scores import NO_ANSWER, answers
+from routelens.devices import in_float64
 from routelens.errors import InputError, NotApplicable, unknown
 
 KINDS = ("uniform", "matched", "random", "frozen", "shuffled", "hardened")
@@ -218,8 +219,8 @@ def _class_changes(before: CapturedBatch, after: CapturedBatch, layer: str) -> d
         "label": pd.array([None] * len(before), "Int64") if before.labels is None else before.truth,
         "before": before.predictions,
         "after": np.where(is_finite, answers(after.scores, before.labels), NO_ANSWER),
-        "score_change": (after.scores - before.scores).abs().amax(-1).double().numpy(force=True),
+        "score_change": in_float64((after.scores - before.scores).abs().amax(-1)).numpy(force=True),
         "activation_change": math.nan
         if old is None or new is None
-        else (new - old).flatten(1).mean(1).double().numpy(force=True),
+        else in_float64((new - old).flatten(1).mean(1)).numpy(force=True),
     }

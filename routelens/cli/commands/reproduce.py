@@ -63,6 +63,7 @@ def _estimate(
 ) -> None:
     import torch
 
+    from routelens.devices import find_device
     from routelens.studies.estimate import list_runs
     from routelens.studies.executors import local_devices
     from routelens.studies.reproduce import plan_studies, warn_of_missing_data
@@ -71,7 +72,7 @@ def _estimate(
     _, plans = plan_studies(names, **planning, dry=True)
     warn_of_missing_data(plans)
     torch.set_num_threads(threads)
-    table = list_runs(plans, torch.device(devices[0]))
+    table = list_runs(plans, find_device(devices[0]))
     click.echo(table.to_string(index=False, float_format="{:.1f}".format))
     hours = table.minutes.sum() / 60
     click.echo(
