@@ -1,4 +1,4 @@
-"""`swap-faces` beside P1's settings: speed, share of faces swapped, and how far the landmarks differ.
+"""`swap-faces` beside Venkataraman et al.'s settings: speed, share of faces swapped, and how far the landmarks differ.
 
     python benchmarks/swap_faces.py one-core FACES     # images a second at three sizes, without controls
     python benchmarks/swap_faces.py command FACES      # the whole command on 3,000 faces, with controls
@@ -7,6 +7,7 @@
 FACES is a folder of portraits, which are resized to each size. The result is CSV on standard output.
 """
 
+import os
 import subprocess
 import sys
 import time
@@ -30,7 +31,7 @@ SIZES = [(128, 128), (200, 240), (400, 480)]
 ROUNDS = 5
 
 
-class P1Settings:
+class AuthorsSettings:
     """The whole image, upsampled once, goes to the detector; every detection is swapped."""
 
     def __init__(self):
@@ -39,10 +40,15 @@ class P1Settings:
         self.random = np.random.default_rng(0)
 
     def landmarks(self, bgr):
-        """Of each face, the largest last."""
+        """The 68 points of each face, the largest face last."""
         grey = cv2.cvtColor(bgr, cv2.COLOR_BGR2GRAY)
         boxes = sorted(self.detector(grey, 1), key=lambda box: box.area())
         return [np.int32([(p.x, p.y) for p in self.predictor(grey, box).parts()]) for box in boxes]
+
+    def swap_all(self, photos, out):
+        out.mkdir(exist_ok=True)
+        for photo in photos:
+            self.swap(photo, out)
 
     def swap(self, photo, out):
         image = cv2.imread(str(photo))
@@ -65,64 +71,73 @@ def resized_copies(faces, size, count, scratch):
     return folder, sorted(folder.iterdir())
 
 
-def one_core(faces, scratch, count):
+def clocks():
+    """Seconds on the wall, and CPU seconds of this process and of the children that have ended."""
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
+def one_core(faces, scratch, count, _runs):
     """The two take turns on the same files. Loading the models is left out of both."""
-    theirs = P1Settings()
+    theirs = AuthorsSettings()
     for size in SIZES:
         folder, photos = resized_copies(faces, size, count or 300, scratch)
         ours = PhotoSwapper(folder, scratch / f"ours-{folder.name}", Recipe(controls=False), find_landmark_model())
-        (out := scratch / f"p1-{folder.name}").mkdir()
-        seconds = np.zeros(2)
+        seconds = np.zeros((2, 2))
         for share in np.array_split(photos, ROUNDS):
-            start = time.perf_counter()
-            for photo in share:
-                theirs.swap(photo, out)
-            middle = time.perf_counter()
+            start = clocks()
+            theirs.swap_all(share, scratch / f"theirs-{folder.name}")
+            middle = clocks()
             for photo in share:
                 ours.swap(Photo(photo.name), None)
-            seconds += middle - start, time.perf_counter() - middle
+            seconds += middle - start, clocks() - middle
         yield speeds(folder.name, len(photos), *seconds)
 
 
-def command(faces, scratch, count):
-    """Ours is timed from the start of its process; P1's from the loading of its models."""
+def command(faces, scratch, count, runs):
+    """Ours is timed from the start of its process, and theirs from the loading of its models.
+
+    Their one run is cut into shares, and a whole run of ours lies between each two.
+    """
     folder, photos = resized_copies(faces, (200, 240), count or 3000, scratch)
-    (scratch / "p1").mkdir()
-    start = time.perf_counter()
-    theirs = P1Settings()
-    for photo in photos:
-        theirs.swap(photo, scratch / "p1")
-    their_seconds = time.perf_counter() - start
-    for repeat in range(3):
-        arguments = ["swap-faces", "--in", folder, "--out", scratch / f"ours-{repeat}"]
-        start = time.perf_counter()
+    first, *shares = np.array_split(photos, runs + 1)
+    start, ours = clocks(), []
+    theirs = AuthorsSettings()
+    theirs.swap_all(first, scratch / "theirs")
+    for run, share in enumerate(shares):
+        arguments = ["swap-faces", "--in", folder, "--out", scratch / f"ours-{run}"]
+        before = clocks()
         subprocess.run([sys.executable, "-m", "routelens", *arguments], check=True, stdout=sys.stderr)
-        yield speeds(folder.name, len(photos), their_seconds, time.perf_counter() - start)
+        ours.append(clocks() - before)
+        theirs.swap_all(share, scratch / "theirs")
+    their_seconds = clocks() - start - sum(ours)
+    return [speeds(folder.name, len(photos), their_seconds, seconds) for seconds in ours]
 
 
 def speeds(size, count, their_seconds, our_seconds):
+    ratio, cpu_ratio = their_seconds / our_seconds
     return {
         "size": size,
         "faces": count,
-        "p1_per_second": count / their_seconds,
-        "ours_per_second": count / our_seconds,
-        "ratio": their_seconds / our_seconds,
+        "theirs_per_second": count / their_seconds[0],
+        "ours_per_second": count / our_seconds[0],
+        "ratio": ratio,
+        "cpu_ratio": cpu_ratio,
     }
 
 
-def landmarks(faces, scratch, count):
+def landmarks(faces, scratch, count, _runs):
     """Mean distance between the two sets of 68 points, in % of the distance between the eyes' centres."""
-    theirs, ours = P1Settings(), FaceFinder(find_landmark_model())
+    theirs, ours = AuthorsSettings(), FaceFinder(find_landmark_model())
     sets = {"as given": [faces / name for name in find_images(faces)]}
     for size in SIZES[1:]:
         _, sets[f"{size[0]}x{size[1]}"] = resized_copies(faces, size, count or 300, scratch)
     for size, photos in sets.items():
         found = [(theirs.landmarks(cv2.imread(str(photo))), ours.find(read_image(photo))) for photo in photos]
-        distances = [distance(p1[-1], face.landmarks) for p1, face in found if p1 and face]
+        distances = [distance(each[-1], face.landmarks) for each, face in found if each and face]
         yield {
             "size": size,
             "faces": len(photos),
-            "p1_found": sum(bool(p1) for p1, _ in found),
+            "theirs_found": sum(bool(each) for each, _ in found),
             "ours_found": sum(bool(face) for _, face in found),
             "distance_percent": np.mean(distances),
         }
@@ -140,10 +155,11 @@ MEASURES = {"one-core": one_core, "command": command, "landmarks": landmarks}
 @click.argument("measure", type=click.Choice(list(MEASURES)))
 @click.argument("faces", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--count", type=int, help="Faces at each size.")
-def main(measure, faces, count):
+@click.option("--runs", default=3, show_default=True, help="Runs of the whole command.")
+def main(measure, faces, count, runs):
     cv2.setNumThreads(1)
     with TemporaryDirectory() as scratch:
-        table = pd.DataFrame(MEASURES[measure](faces, Path(scratch), count))
+        table = pd.DataFrame(MEASURES[measure](faces, Path(scratch), count, runs))
     click.echo(table.to_csv(index=False, float_format="%.2f"), nl=False)
 
 

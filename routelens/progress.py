@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import track as rich_track
-
 T = TypeVar("T")
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    from rich.console import Console  # late, so that worker processes start without it
+    from rich.markup import escape
+    from rich.progress import track as rich_track
+
     console = Console(stderr=True)
     if not console.is_terminal:
         return items

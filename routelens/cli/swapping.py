@@ -18,11 +18,11 @@ MOST_SHOWN = 10  # images with skipped boxes; the manifest has them all
 
 swap_options = together(
     click.option("--in", "source", required=True, type=FOLDER, help="Folder of photos, sub-folders included."),
-    click.option("--out", required=True, type=ANY_FOLDER, help="A new folder, or that of a run to go on with."),
+    click.option("--out", required=True, type=ANY_FOLDER, help="A new folder, or the folder of a run to resume."),
     seed_option,
-    click.option("--parts", metavar="PART,...", default="", help="Draw pairs from these.", show_default="all"),
-    click.option("--pair-count", type=click.IntRange(1), help="Pairs for each image.", show_default="as many as fit"),
-    click.option("--pairs", metavar="PART:PART,...", default="", help="The same pairs for every image."),
+    click.option("--parts", metavar="PART,...", default="", help="Swap only these parts.", show_default="all"),
+    click.option("--pair-count", type=click.IntRange(1), help="Pairs to swap.", show_default="as many as fit"),
+    click.option("--pairs", metavar="PART:PART,...", default="", help="Swap these pairs in every image."),
     click.option("--unlike-pairs", "unlike", is_flag=True, help="Never pair parts of one kind, such as two eyes."),
     click.option("--blend", is_flag=True, help="Fade each pasted part into its surroundings."),
     click.option("--no-controls", is_flag=True, help="Write only the swapped images, which cannot then be scored."),
@@ -32,14 +32,16 @@ swap_options = together(
         type=click.Choice(["jpg", "png"]),
         default="jpg",
         show_default=True,
-        help="Of every image written.",
+        help="File format of the images that are written.",
     ),
-    click.option("--workers", type=click.IntRange(min=1), help="Processes.", show_default="one a core, up to 16"),
+    click.option(
+        "--workers", type=click.IntRange(min=1), help="Processes to use.", show_default="one a core, up to 16"
+    ),
 )
 
 
-def tell(result: SwappedSet, out: Path, controls: bool, no_donor: str) -> None:
-    """Say what was done. `no_donor` is said if an image has no donor control."""
+def print_summary(result: SwappedSet, out: Path, controls: bool, no_donor: str) -> None:
+    """Print what was done, and the message `no_donor` if an image has no donor control."""
     from routelens.parts.layout import CONTACT_SHEET, FOLDERS, MANIFEST
 
     manifest = result.manifest

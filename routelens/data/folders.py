@@ -8,17 +8,12 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from routelens.data.dataset import Dataset, Split
-from routelens.data.identity import identity_of, stable_fraction
+from routelens.data.identity import SPLIT_FOLDERS, identity_of, stable_fraction
 from routelens.data.images import decode_all, find_images
 from routelens.data.records import ANIMAL_CLASSES, holds_animal10n, read_animal10n
 from routelens.errors import InputError
 
 TEST_SHARE = 0.1  # of a class that has no test folder; P1 held out 9% of MORPH
-SPLIT_FOLDERS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing"], "test"),
-    **dict.fromkeys(["val", "valid", "validation"], "validation"),
-}
 ANIMAL10N_NAME = re.compile(r"(?:training|testing)/(\d)_[^/]*")
 
 

@@ -1,10 +1,15 @@
-"""Whom a file shows, and draws that depend on names alone."""
+"""What a file's path says of its person and its split, and draws that depend on names alone."""
 
 import hashlib
 import os
 import re
 
 MORPH_NAME = re.compile(r"0*(\d+)_\d+[MF]\d+\.", re.IGNORECASE)  # <person>_<picture><sex><age>.JPG
+SPLIT_FOLDERS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["val", "valid", "validation"], "validation"),
+}
 
 
 def person_in(name: str) -> str | None:

@@ -17,7 +17,7 @@ EDITABLE = ["status", "reason", "person"]
 class Curation:
     """Rows that were deleted, cells that were changed and columns that were added since the manifest was written.
 
-    What `earlier` runs did stands for the manifest as it was written, where no copy of that was kept.
+    They are found by comparing it with a hidden copy. Version 0.1 kept no copy, so one is made from `earlier`.
     """
 
     def __init__(self, out: Path, earlier: list[PhotoResult]) -> None:
@@ -49,7 +49,7 @@ class Curation:
         return {source: person for (source, _), person in self.cells.get("person", {}).items()}
 
     def write(self, manifest: pd.DataFrame) -> pd.DataFrame:
-        """Write `manifest` with these changes, and return it so."""
+        """Apply these changes to `manifest`, then write it and return it."""
         keys = list(zip(manifest.source.map(_as_read), manifest.sha256, strict=True))
         curated = manifest.copy()
         for column, cells in self.cells.items():

@@ -3,17 +3,16 @@
 from itertools import repeat
 from pathlib import Path
 
-from routelens.data.folders import SPLIT_FOLDERS
-from routelens.data.identity import identity_of, stable_fraction
+from routelens.data.identity import SPLIT_FOLDERS, identity_of, stable_fraction
 from routelens.parts.layout import file_digest
-from routelens.parts.photo import Donor, Photo, PhotoSwapper
+from routelens.parts.photo import Donor, Photo, PhotoSwapper, Recipe
 from routelens.parts.workers import MethodMap
 
 POOL_SIZE = 64
 
 
 def donor_pool(folder: Path, photos: list[Photo], run: MethodMap) -> list[Donor]:
-    """The parts of about POOL_SIZE people, first those whom training on this folder would hold out."""
+    """The parts of about POOL_SIZE people. Those whom training on this folder would hold out come first."""
 
     def precedence(photo: Photo) -> tuple[bool, float]:
         in_train_folder = any(SPLIT_FOLDERS.get(part.lower()) == "train" for part in photo.name.split("/"))
@@ -31,20 +30,23 @@ def donor_pool(folder: Path, photos: list[Photo], run: MethodMap) -> list[Donor]
     return list(pool.values())
 
 
-def choose_donor(pool: list[Donor], folder: Path, photo: Photo, parts: set[str], seed: int) -> Donor | None:
-    """Another person of the pool, if there is one: one of those who have most of `parts`, then of its others."""
+def choose_donor(pool: list[Donor], folder: Path, photo: Photo, recipe: Recipe) -> Donor | None:
+    """Another person of the pool, if there is one. `folder` is the photo's input folder, with links resolved.
+
+    Where boxes are given, those who have most of the swapped parts are preferred, then most of the photo's other parts.
+    """
     path = folder / photo.name
     digest = ""
     if path.is_file() and path.stat().st_size in {donor.size for donor in pool}:  # most files need not be read
         digest = file_digest(path)
     people = {photo.person, *(donor.person for donor in pool if donor.digest == digest)} - {""}
-    folders = {folder.resolve().name, *photo.name.split("/")[:-1]}
+    own_names = {*people, folder.name, *photo.name.split("/")[:-1]}
     others = [
         donor
         for donor in pool
-        if donor.digest != digest and donor.person not in people | folders and people.isdisjoint(donor.folders)
+        if donor.digest != digest and donor.person not in own_names and people.isdisjoint(donor.folders)
     ]
-    for wanted in (parts, set(photo.boxes.parts)) if photo.boxes else ():
+    for wanted in (set().union(*recipe.pairs_for(photo)), set(photo.boxes.parts)) if photo.boxes else ():
         most = max((len(wanted & donor.parts.keys()) for donor in others), default=0)
         others = [donor for donor in others if len(wanted & donor.parts.keys()) == most]
-    return others[int(stable_fraction(seed, photo.name, "donor") * len(others))] if others else None
+    return others[int(stable_fraction(recipe.seed, photo.name, "donor") * len(others))] if others else None

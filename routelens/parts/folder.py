@@ -26,12 +26,14 @@ from routelens.parts.workers import MethodMap, swappers
 from routelens.progress import track
 
 SHEET_ROWS = 8
-PHOTOS_PER_WORKER = 300  # a worker takes as long to start as it takes to do these
+PHOTOS_PER_WORKER = 300  # starting a worker takes as long as swapping this many photos
 MAX_DEFAULT_WORKERS = 16
 
 
 @dataclass(frozen=True)
 class SwappedSet:
+    """What a run of `swap_faces` did."""
+
     manifest: pd.DataFrame
     reused: int  # photos that an earlier run had finished
     deleted: int  # rows that someone had deleted from the manifest, and that stay out
@@ -42,21 +44,35 @@ def swap_faces(
     out: str | Path,
     recipe: Recipe | None = None,
     *,
-    donors: Path | None = None,
-    landmarks: Path | None = None,
+    donors: str | Path | None = None,
+    landmarks: str | Path | None = None,
     workers: int | None = 1,
 ) -> SwappedSet:
-    """Swap the parts of the largest face in every photo under `source`, and write the set to `out`.
+    """Swap the brows, eyes, nose and mouth of the largest face in every photo of a folder.
 
-    `workers=None` chooses a number. More than one starts processes, so a script needs a `__main__` guard.
+    - `source`: the folder of photos. Its sub-folders are read too.
+    - `out`: a new folder for the swapped faces, their controls and `manifest.csv`, or that of a run to go on with.
+    - `recipe`: a `routelens.parts.photo.Recipe`, which sets the pairs, the seed, blending and the file format.
+    - `donors`: a folder of photos that give their parts to the donor control. By default, `source`.
+    - `landmarks`: the file of dlib's 68-landmark model. By default, Debian's copy or a download.
+    - `workers`: the number of processes, or `None` for one a core.
+
+    Returns an object whose `manifest` is a DataFrame with one row for each photo.
     """
+    donors, landmarks = (Path(path) if path else None for path in (donors, landmarks))
     return swap_folder(Path(source), Path(out), recipe or Recipe(), donors=donors, landmarks=landmarks, workers=workers)
 
 
 def swap_parts_in_folder(
     source: str | Path, boxes: str | Path, out: str | Path, recipe: Recipe | None = None, *, workers: int | None = 1
 ) -> SwappedSet:
-    """What `swap_faces` makes, for any object. `boxes` is a CSV file of its parts, or COCO keypoints as .json."""
+    """Swap the parts of any object in every image of a folder, given the boxes of those parts.
+
+    - `boxes`: a CSV file with the columns image, part, x, y, width and height, or a .json file of COCO keypoints.
+    - `source`, `out`, `recipe`, `workers`: as in `swap_faces`.
+
+    Returns what `swap_faces` returns, and writes the same files.
+    """
     given = read_boxes(Path(boxes), Path(source), find_images(Path(source)))
     return swap_folder(Path(source), Path(out), recipe or Recipe(), boxes=given, workers=workers)
 
@@ -71,7 +87,7 @@ def swap_folder(
     landmarks: Path | None = None,
     workers: int | None = 1,
 ) -> SwappedSet:
-    """Without `boxes`, the parts are those of each photo's largest face."""
+    """Swap every photo that an earlier run has not done. Without `boxes`, the parts are those of its largest face."""
     names = find_images(source)
     if not names:
         raise InputError(f"{source} holds no images")
@@ -86,31 +102,31 @@ def swap_folder(
 
     with sole_writer(out / MANIFEST), swappers(build, workers) as run:
         earlier = read_journal(out, settings)
-        curation = Curation(out, [outcome for _, outcome in earlier.values()])
+        curation = Curation(out, [result for _, result in earlier.values()])
         known = people | curation.people()
         photos = [Photo(name, known[name], boxes.get(name, GivenBoxes()) if boxes else None) for name in names]
         donor_of = _donors(source, photos, donors, recipe, run) if recipe.controls else dict.fromkeys(names)
         stamps = {photo.name: _stamp(source, photo, donor_of[photo.name]) for photo in photos}
         done = {
-            name: outcome
-            for name, (stamp, outcome) in earlier.items()
-            if stamp == stamps.get(name) and _is_whole(out, outcome)
+            name: result
+            for name, (stamp, result) in earlier.items()
+            if stamp == stamps.get(name) and _is_whole(out, result)
         }
-        _remove_outputs(out, (outcome for name, (_, outcome) in earlier.items() if name not in done))
+        _remove_outputs(out, (result for name, (_, result) in earlier.items() if name not in done))
 
         pending = [photo for photo in photos if photo.name not in done]
         with appending(out) as note:
             swapping = run(PhotoSwapper.swap, pending, [donor_of[photo.name] for photo in pending])
-            for outcome in track(swapping, "Swapping parts", len(pending)):
-                note(stamps[outcome.source], outcome)
-                done[outcome.source] = outcome
+            for result in track(swapping, "Swapping parts", len(pending)):
+                note(stamps[result.source], result)
+                done[result.source] = result
 
-        outcomes = [done[name] for name in names]
-        outcomes += [PhotoResult(name, "no such image") for name in sorted((boxes or {}).keys() - set(names))]
-        manifest = curation.write(manifest_table(outcomes, people))
-        kept = [outcomes[row] for row in manifest.index[manifest.status == "swapped"]]
-        _write_contact_sheet(source, out, [outcome for outcome in kept if outcome.files])
-    return SwappedSet(manifest.reset_index(drop=True), len(names) - len(pending), len(outcomes) - len(manifest))
+        results = [done[name] for name in names]
+        results += [PhotoResult(name, "no such image") for name in sorted((boxes or {}).keys() - set(names))]
+        manifest = curation.write(manifest_table(results, people))
+        kept = [results[row] for row in manifest.index[manifest.status == "swapped"]]
+        _write_contact_sheet(source, out, [result for result in kept if result.files])
+    return SwappedSet(manifest.reset_index(drop=True), len(names) - len(pending), len(results) - len(manifest))
 
 
 def _donors(
@@ -120,10 +136,8 @@ def _donors(
     pool = donor_pool(donors or source, candidates, run)
     if donors and not pool:
         raise InputError(f"no face was found among the donors in {donors}")
-    return {
-        photo.name: choose_donor(pool, source, photo, set().union(*recipe.pairs_for(photo)), recipe.seed)
-        for photo in photos
-    }
+    folder = source.resolve()
+    return {photo.name: choose_donor(pool, folder, photo, recipe) for photo in photos}
 
 
 def _refuse_overlap(source: Path, names: list[str], out: Path) -> None:
@@ -154,7 +168,7 @@ def _refuse_links_out(out: Path, names: list[str], recipe: Recipe) -> None:
 
 
 def _stamp(folder: Path, photo: Photo, donor: Donor | None) -> str:
-    """Changes whenever the photo must be done again."""
+    """A text that changes whenever the photo must be done again."""
     if not (folder / photo.name).exists():  # a broken link
         return str(photo.boxes)
     status = (folder / photo.name).stat()
@@ -162,16 +176,16 @@ def _stamp(folder: Path, photo: Photo, donor: Donor | None) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_mode} {given} {photo.boxes}"
 
 
-def _is_whole(out: Path, outcome: PhotoResult) -> bool:
+def _is_whole(out: Path, result: PhotoResult) -> bool:
     return all(
-        (out / file).is_file() and (out / file).stat().st_size == outcome.sizes.get(kind)
-        for kind, file in outcome.files.items()
+        (out / file).is_file() and (out / file).stat().st_size == result.sizes.get(kind)
+        for kind, file in result.files.items()
     )
 
 
-def _remove_outputs(out: Path, outcomes: Iterable[PhotoResult]) -> None:
-    for outcome in outcomes:
-        for file in outcome.files.values():
+def _remove_outputs(out: Path, results: Iterable[PhotoResult]) -> None:
+    for result in results:
+        for file in result.files.values():
             (out / file).unlink(missing_ok=True)
 
 
@@ -181,13 +195,13 @@ def _write_contact_sheet(source: Path, out: Path, swapped: list[PhotoResult]) ->
         return
     rows = (
         SheetRow(
-            before=read_image(source / outcome.source),
-            face=outcome.face,
-            landmarks=outcome.landmarks,
-            boxes=outcome.boxes,
-            after={kind: read_image(out / file) for kind, file in outcome.files.items() if kind != "intact"},
+            before=read_image(source / result.source),
+            face=result.face,
+            landmarks=result.landmarks,
+            boxes=result.boxes,
+            after={kind: read_image(out / file) for kind, file in result.files.items() if kind != "intact"},
         )
-        for outcome in swapped[:: max(1, len(swapped) // SHEET_ROWS)][:SHEET_ROWS]
+        for result in swapped[:: max(1, len(swapped) // SHEET_ROWS)][:SHEET_ROWS]
     )
     with replacing(out / CONTACT_SHEET) as file:
         contact_sheet(rows).save(file, "PNG", compress_level=1)

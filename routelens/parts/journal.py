@@ -12,14 +12,14 @@ from routelens.parts.photo import PhotoResult
 
 JOURNAL = ".swap-faces.jsonl"  # a line of settings, then a line for each photo
 
-Entry = tuple[str, PhotoResult]  # a stamp of what the outcome was made from, and the outcome
+Entry = tuple[str, PhotoResult]  # a stamp of what the result was made from, and the result
 
 
 def read_journal(out: Path, settings: dict[str, Any]) -> dict[str, Entry]:
     """What earlier runs did, by photo. Refuses a folder that holds anything but a run with these settings."""
     if not (out / JOURNAL).exists():
         if any(not path.name.startswith(".") for path in out.iterdir()):
-            raise InputError(f"{out} holds files that are no swapped set; give a new or empty --out")
+            raise InputError(f"{out} already holds other files; give a new or empty --out")
         with replacing(out / JOURNAL, durable=True) as file:
             file.write(json.dumps(settings).encode())
         return {}
@@ -34,8 +34,8 @@ def read_journal(out: Path, settings: dict[str, Any]) -> dict[str, Entry]:
     entries = {}
     for line in lines:
         with suppress(ValueError):  # a line that was cut short; its photo is done again
-            stamp, outcome = json.loads(line)
-            entries[outcome["source"]] = stamp, PhotoResult(**outcome)
+            stamp, result = json.loads(line)
+            entries[result["source"]] = stamp, PhotoResult(**result)
     return entries
 
 
@@ -43,4 +43,4 @@ def read_journal(out: Path, settings: dict[str, Any]) -> dict[str, Entry]:
 def appending(out: Path) -> Iterator[Callable[[str, PhotoResult], object]]:
     with (out / JOURNAL).open("ab", buffering=0) as file:
         # The line break goes first, so that an entry never continues one that was cut short.
-        yield lambda stamp, outcome: file.write(b"\n" + json.dumps([stamp, vars(outcome)]).encode())
+        yield lambda stamp, result: file.write(b"\n" + json.dumps([stamp, vars(result)]).encode())

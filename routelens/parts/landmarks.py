@@ -1,20 +1,24 @@
 """The largest face of an image and its 68 landmarks, from dlib."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import dlib
 import numpy as np
 
+from routelens.data.download import cache_folder
 from routelens.errors import InputError
+from routelens.files import replacing
 from routelens.parts.pairing import PARTS
 from routelens.parts.swap import Box
 
 # The detector sees faces from about 70 px wide. Its cost grows with the area, so it starts on a small copy.
 SIDES = (112, 160, 256, 512, 1024, 2048)  # each copy has as many pixels as a square of this side
-MAX_ENLARGEMENT = 2  # as P1's one upsampling
+MAX_ENLARGEMENT = 2  # Venkataraman et al. upsample once
 # The smallest window also fires on faces that are smaller than it, and a loose frame misplaces landmarks.
 SMALLEST_WINDOW_TRIM = 0.92
 SURE = 0.5  # a detection that scores less may be false or badly framed, so the next size is tried as well
@@ -31,7 +35,7 @@ class Face:
 
 
 class FaceFinder:
-    """Not to be shared between threads: dlib's detector then gives wrong results."""
+    """Do not share one between threads, since dlib's detector then gives wrong results."""
 
     def __init__(self, landmark_model: Path) -> None:
         try:
@@ -44,7 +48,7 @@ class FaceFinder:
         points = self._predictor(np.zeros((8, 8), np.uint8), dlib.rectangle(0, 0, 7, 7)).num_parts
         if points != 68:
             raise InputError(f"{landmark_model} gives {points} landmarks; the 68-landmark model is needed")
-        self._detector = dlib.get_frontal_face_detector()
+        self._detector = _face_detector()
 
     def find(self, image: np.ndarray) -> Face | None:
         """The largest face of an 8-bit RGB image. Landmarks are placed at the image's full size."""
@@ -73,8 +77,19 @@ class FaceFinder:
                 yield score, Box(*(round(length / scale) for length in (left, top, side, side)))
 
 
+def _face_detector() -> Any:
+    """dlib takes a third of a second to unpack its detector, and a millisecond to read an unpacked copy."""
+    cached = cache_folder() / f"face_detector_of_dlib_{dlib.__version__}.svm"
+    with suppress(RuntimeError, TypeError):  # there is no whole copy, or dlib cannot spell its path
+        return dlib.fhog_object_detector(str(cached))
+    detector = dlib.get_frontal_face_detector()
+    with suppress(OSError), replacing(cached, durable=True) as file:  # the cache may be read-only
+        file.write(detector.__getstate__()[0])
+    return detector
+
+
 def _rescaled(grey: np.ndarray, scale: float) -> np.ndarray:
-    """Halving, then one bilinear step: area averaging at any other ratio is slow."""
+    """Halve the image, then take one bilinear step, since area averaging at any other ratio is slow."""
     while scale <= 0.5:
         grey, scale = cv2.resize(grey, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), 2 * scale
     return cv2.resize(grey, None, fx=scale, fy=scale, interpolation=cv2.INTER_LINEAR)

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from posixpath import splitext
 
 from routelens.data.images import IMAGE_SUFFIXES
 
@@ -18,8 +19,8 @@ def output_path(source: str, kind: str, image_format: str) -> str:
 
     No two sources get one name: a.jpg stays, a.png becomes a.png.jpg, and a.png.jpg becomes a.png.jpg.jpg.
     """
-    path = PurePosixPath(source.lower())
-    keep = path.suffix in FORMATS[image_format] and PurePosixPath(path.stem).suffix not in IMAGE_SUFFIXES
+    stem, suffix = splitext(source.lower())
+    keep = suffix in FORMATS[image_format] and splitext(stem)[1] not in IMAGE_SUFFIXES
     # The manifest must be able to spell the name, even one that is not valid UTF-8.
     name = os.fsencode(source).decode(errors="backslashreplace")
     return f"{FOLDERS[kind]}/{name}" + ("" if keep else f".{image_format}")
@@ -31,5 +32,5 @@ def counterpart(output: str, kind: str) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """Recognises a photo under any name, such as in a model's training data."""
+    """A hash of the file, by which a photo is recognised under any name, such as in a model's training data."""
     return hashlib.sha256(path.read_bytes()).hexdigest()

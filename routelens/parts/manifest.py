@@ -24,23 +24,23 @@ COLUMNS += ["boxes", "skipped_boxes"]
 SCORING_COLUMNS = ["output", "status", "pairs", "person", "donor", "sha256"]
 
 
-def manifest_table(outcomes: list[PhotoResult], people: Mapping[str, str] | None = None) -> pd.DataFrame:
+def manifest_table(results: list[PhotoResult], people: Mapping[str, str] | None = None) -> pd.DataFrame:
     """Without `people`, a photo shows the person in its name."""
     rows = [
         {
-            "source": outcome.source,
-            "output": outcome.files.get("swapped", ""),
-            "status": "skipped" if outcome.reason else "swapped",
-            "reason": outcome.reason,
-            "pairs": outcome.pairs,
-            **{column: outcome.face[n] if outcome.face else None for n, column in enumerate(FACE_COLUMNS)},
-            "person": people.get(outcome.source, "") if people else person_in(outcome.source) or "",
-            "donor": outcome.donor,
-            "sha256": outcome.digest,
-            "boxes": json.dumps(outcome.boxes, ensure_ascii=False) if outcome.boxes else "",
-            "skipped_boxes": "; ".join(outcome.skipped_boxes),
+            "source": result.source,
+            "output": result.files.get("swapped", ""),
+            "status": "skipped" if result.reason else "swapped",
+            "reason": result.reason,
+            "pairs": result.pairs,
+            **{column: result.face[n] if result.face else None for n, column in enumerate(FACE_COLUMNS)},
+            "person": people.get(result.source, "") if people else person_in(result.source) or "",
+            "donor": result.donor,
+            "sha256": result.digest,
+            "boxes": json.dumps(result.boxes, ensure_ascii=False) if result.boxes else "",
+            "skipped_boxes": "; ".join(result.skipped_boxes),
         }
-        for outcome in outcomes
+        for result in results
     ]
     return pd.DataFrame(rows, columns=COLUMNS, dtype=object).astype(dict.fromkeys(FACE_COLUMNS, "Int64"))
 

@@ -50,7 +50,8 @@ class Pairing:
         """
         if self.pairs:
             return [pair for pair in self.pairs if set(pair) <= set(present)]
-        parts, kind = [part for part in self.parts or present if part in present], kinds_of(present)
+        parts = [part for part in self.parts or present if part in present]
+        kind = kinds_of(present) if unlike else {}
         best: list[Pair] = []
         for again in [(), *((n,) for n in range(DRAWS * unlike))]:
             order = sorted(parts, key=lambda part: stable_fraction(seed, name, part, *again))
@@ -64,7 +65,7 @@ class Pairing:
 def kinds_of(parts: Iterable[str]) -> dict[str, str]:
     """Each part's name without its number and its side: left_eye and right_eye are both of the kind eye.
 
-    Where that leaves only one kind, as of part1 and part2, each part is a kind of its own.
+    If that would leave only one kind, as with part1 and part2, each part is a kind of its own.
     """
     kinds = {part: "_".join(w for w in re.split(r"[_\d]+", part) if w and w not in PLACE_WORDS) for part in parts}
     return kinds if len(set(kinds.values())) > 1 else {part: part for part in kinds}

@@ -2,8 +2,7 @@
 
 from itertools import zip_longest
 
-from routelens.data.folders import SPLIT_FOLDERS
-from routelens.data.identity import person_in
+from routelens.data.identity import SPLIT_FOLDERS, person_in
 
 
 def people_in(names: list[str]) -> dict[str, str]:

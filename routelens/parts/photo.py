@@ -21,7 +21,7 @@ JPEG_QUALITY = 95
 
 @dataclass(frozen=True)
 class Recipe:
-    """All the choices that shape the output."""
+    """All the choices that shape a swapped set. Each field stands for options of `routelens swap-faces`."""
 
     pairing: Pairing = field(default_factory=Pairing)
     seed: int = 0
@@ -47,9 +47,11 @@ class Photo:
 
 @dataclass(frozen=True)
 class Donor:
+    """A photo whose parts are pasted into other photos for the donor control."""
+
     name: str
     person: str
-    folders: frozenset[str]  # the names of those that it lies in, one of which may be its person's
+    folders: frozenset[str]  # the names of the folders that it lies in; one of them may name its person
     size: int  # of its file
     digest: str
     parts: dict[str, np.ndarray]
@@ -77,19 +79,22 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Located:
+class LocatedParts:
     image: np.ndarray
-    whole: Box
+    whole: Box  # the face, or the box around all the given parts
     parts: dict[str, Box]  # those that lie in the image, clipped at its edges
     landmarks: list[list[int]]
 
 
 class PhotoSwapper:
+    """Holds dlib's models, which are slow to load, for all the photos of one process."""
+
     def __init__(self, source: Path, out: Path, recipe: Recipe, landmark_model: Path | None) -> None:
         self.source, self.out, self.recipe = source, out, recipe
         self.finder = FaceFinder(landmark_model) if landmark_model else None
 
     def swap(self, photo: Photo, donor: Donor | None) -> PhotoResult:
+        """Write the photo's swapped image and its controls."""
         name, recipe, given = photo.name, self.recipe, photo.boxes
         skipped = list(given.skipped) if given else []
         try:
@@ -116,8 +121,7 @@ class PhotoSwapper:
             donated = [donor.parts[part] for part in parts]
             images["donor"] = paste_donor(image, box_pairs, donated, blend=recipe.blend, match_colour=True)
         files = {kind: output_path(name, kind, recipe.image_format) for kind in images}
-        for kind, pixels in images.items():
-            self._write(pixels, self.out / files[kind])
+        sizes = {kind: self._write(pixels, self.out / files[kind]) for kind, pixels in images.items()}
         return PhotoResult(
             name,
             pairs=format_pairs(pairs),
@@ -126,7 +130,7 @@ class PhotoSwapper:
             face=list(found.whole.clipped(image)),
             landmarks=found.landmarks,
             files=files,
-            sizes={kind: (self.out / file).stat().st_size for kind, file in files.items()},
+            sizes=sizes,
             boxes={part: list(box) for part, box in boxes.items()},
             skipped_boxes=skipped,
         )
@@ -142,7 +146,7 @@ class PhotoSwapper:
         parts = {part: box.of(found.image).copy() for part, box in found.parts.items()}
         return Donor(photo.name, photo.person, folders, path.stat().st_size, file_digest(path), parts)
 
-    def _locate(self, folder: Path, photo: Photo) -> Located:
+    def _locate(self, folder: Path, photo: Photo) -> LocatedParts:
         if photo.boxes and not photo.boxes.parts:
             raise Unusable("no boxes")
         try:
@@ -151,18 +155,18 @@ class PhotoSwapper:
             raise Unusable(f"unreadable: {error.reason}") from None
         if photo.boxes:
             parts = _inside(image, photo.boxes.parts)
-            return Located(image, Box.around(parts.values()), parts, [])
+            return LocatedParts(image, Box.around(parts.values()), parts, [])
         if not (face := self.finder and self.finder.find(image)):
             raise Unusable("no face found")
         parts = _inside(image, {part: face.part(part) for part in PARTS})
-        return Located(image, face.box, parts, face.landmarks.tolist())
+        return LocatedParts(image, face.box, parts, face.landmarks.tolist())
 
-    def _write(self, pixels: np.ndarray, path: Path) -> None:
-        """Encoded from pixels alone, so that no EXIF data of the original can follow."""
+    def _write(self, pixels: np.ndarray, path: Path) -> int:
+        """Write the pixels alone, so that no EXIF data of the original follows them. Returns the file's size."""
         options = [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY] if self.recipe.image_format == "jpg" else []
         _, encoded = cv2.imencode(f".{self.recipe.image_format}", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
         with replacing(path) as file:
-            file.write(encoded.data)
+            return file.write(encoded.data)
 
 
 def _inside(image: np.ndarray, boxes: dict[str, Box]) -> dict[str, Box]:

@@ -24,7 +24,7 @@ def fingerprints(data: Path, rows: Iterable[int]) -> set[str]:
 
 
 def among(faces: pd.DataFrame, known: str) -> pd.Series:
-    """Which `faces` have the content or the person of one of the `known` fingerprints, which spaces set apart."""
+    """Which `faces` match one of the `known` fingerprints by content or by person. Spaces separate fingerprints."""
     prints = set(known.split())
     return faces.sha256.map(_fingerprint).isin(prints) | faces.person.map(_fingerprint).isin(prints)
 

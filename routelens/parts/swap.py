@@ -13,6 +13,8 @@ LUMA = np.array([0.299, 0.587, 0.114])
 
 
 class Box(NamedTuple):
+    """A rectangle in pixels. `x` and `y` are its top left corner."""
+
     x: int
     y: int
     width: int
@@ -41,16 +43,22 @@ BoxPairs = Iterable[tuple[Sequence[int], Sequence[int]]]
 
 
 def swap_parts(image: np.ndarray, pairs: BoxPairs, *, blend: bool = False) -> np.ndarray:
-    """A copy of `image` [row, column] or [row, column, channel] with each pair of boxes interchanged.
+    """Make the contents of each pair of boxes in an image change places.
 
-    A box is (x, y, width, height), and is clipped at the edges. Every patch is cut from the original and
-    resized bilinearly to its partner's box. Where boxes overlap, the one listed later is on top.
+    Every patch is cut from the original image and resized bilinearly to its partner's box. Where boxes overlap, the
+    one listed later is on top.
+
+    - `image`: a NumPy array [row, column] or [row, column, channel].
+    - `pairs`: pairs of boxes. A box is (x, y, width, height) in pixels, and is clipped at the image's edges.
+    - `blend`: fade each patch into its surroundings.
+
+    Returns a changed copy of the image.
     """
     return _paste(image, [(box, partner.of(image)) for box, partner in _both_ways(image, pairs)], blend)
 
 
 def paste_in_place(image: np.ndarray, pairs: BoxPairs, *, blend: bool = False) -> np.ndarray:
-    """Control for resampling: each part is resized to its partner's box and back."""
+    """The control for blur: resize each part to its partner's box and back, and leave it where it was."""
     patches = [(box, _fit(box.of(image), partner)) for box, partner in _both_ways(image, pairs)]
     return _paste(image, patches, blend)
 
@@ -63,9 +71,10 @@ def paste_donor(
     blend: bool = False,
     match_colour: bool = False,
 ) -> np.ndarray:
-    """Control for seams: `paste_in_place` with another image's parts, given in the order of the boxes.
+    """The control for seams: do what `paste_in_place` does, with the parts of another image.
 
-    With `match_colour`, each takes the mean colour of the part that it covers.
+    `donor_parts` holds one array of pixels for each box, in the order of the boxes in `pairs`. With `match_colour`,
+    each is shifted to the mean colour of the part that it covers.
     """
     boxes = _both_ways(image, pairs)
     patches = [(box, _fit(part, partner)) for (box, partner), part in zip(boxes, donor_parts, strict=True)]
@@ -73,25 +82,32 @@ def paste_donor(
         grey = _is_grey(image)
         patches = [(box, _tinted(x, box.of(image)) if grey != _is_grey(x) else x) for box, x in patches]
     if match_colour:
-        patches = [(box, _like(x, x - x.mean((0, 1)) + box.of(image).mean((0, 1)).squeeze())) for box, x in patches]
+        patches = [(box, _like(x, x - _mean_colour(x) + _mean_colour(box.of(image)))) for box, x in patches]
     return _paste(image, patches, blend)
 
 
 def blank_parts(image: np.ndarray, pairs: BoxPairs, *, blend: bool = False) -> np.ndarray:
-    """Control for absence: each box is filled with its own mean colour."""
+    """The control for missing parts: fill each box with its own mean colour."""
     means = [
         (box, cv2.resize(box.of(image), (1, 1), interpolation=cv2.INTER_AREA)) for box, _ in _both_ways(image, pairs)
     ]
     return _paste(image, means, blend)
 
 
+def _mean_colour(pixels: np.ndarray) -> np.ndarray:
+    """OpenCV sums a small patch several times as fast as NumPy does."""
+    rows, columns, channels = np.atleast_3d(pixels).shape
+    return np.array(cv2.sumElems(pixels))[:channels] / (rows * columns)
+
+
 def _is_grey(pixels: np.ndarray) -> bool:
-    return all(np.array_equal(pixels[..., 0], pixels[..., channel]) for channel in range(1, pixels.shape[-1]))
+    """The first pixel settles it for most colour images."""
+    return len(set(pixels[0, 0].tolist())) == 1 and bool((pixels == pixels[..., :1]).all())
 
 
 def _tinted(patch: np.ndarray, like: np.ndarray) -> np.ndarray:
     """The brightness of `patch`, with the mean colour of `like`."""
-    colour = like.mean((0, 1))
+    colour = _mean_colour(like)
     return _like(patch, (patch @ LUMA)[..., None] + (colour - colour @ LUMA))
 
 

@@ -14,7 +14,7 @@ import cv2
 
 from routelens.errors import JobError
 from routelens.parts.photo import PhotoSwapper
-from routelens.processes import end_with_parent
+from routelens.processes import end_with_parent, without_main_script
 
 PHOTOS_PER_TASK = 16
 
@@ -26,6 +26,7 @@ _swapper: PhotoSwapper | None = None  # one for each worker process
 
 @contextmanager
 def swappers(build: Callable[[], PhotoSwapper], workers: int) -> Iterator[MethodMap]:
+    """Yield a `map` that calls a method of the swappers which `build` makes, one in each of `workers` processes."""
     if workers == 1:
         swapper = build()
         yield lambda method, *columns: map(partial(method, swapper), *columns)
@@ -34,11 +35,11 @@ def swappers(build: Callable[[], PhotoSwapper], workers: int) -> Iterator[Method
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_start_worker)
 
     def run(method: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
-        return pool.map(partial(_call, build, method), *columns, chunksize=PHOTOS_PER_TASK)
+        with without_main_script(), _huge_pages_for_new_processes():  # the pool starts its workers as tasks arrive
+            return pool.map(partial(_call, build, method), *columns, chunksize=PHOTOS_PER_TASK)
 
     try:
-        with _huge_pages_for_new_processes():
-            yield run
+        yield run
     except BrokenProcessPool:
         raise JobError("a worker process died, perhaps for lack of memory; run again with fewer --workers") from None
     finally:

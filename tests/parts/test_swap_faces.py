@@ -15,6 +15,7 @@ from PIL import Image
 
 from routelens.data.images import find_images, read_image
 from routelens.files import sole_writer
+from routelens.parts import landmarks
 from routelens.parts.baselines import blind_scores
 from routelens.parts.journal import JOURNAL, read_journal
 from routelens.parts.landmark_model import DEBIAN_COPY
@@ -102,7 +103,7 @@ def test_finder_metadata_does_not_stop_a_run(photos, tmp_path):
     assert manifest_of(tmp_path / "out").status.tolist() == 6 * ["swapped"]
 
 
-def test_landmarks_are_close_to_those_of_p1s_settings(finder, portraits):
+def test_landmarks_are_close_to_those_of_the_authors_settings(finder, portraits):
     detector, predictor = dlib.get_frontal_face_detector(), dlib.shape_predictor(str(DEBIAN_COPY))
     distances = []
     for name in find_images(portraits):
@@ -204,6 +205,16 @@ def test_a_killed_run_of_two_workers_resumes_to_the_bytes_of_one(portraits, tmp_
     assert contents(out) == contents(tmp_path / "whole")
 
 
+def test_a_script_without_a_main_guard_runs_two_workers_and_never_imports_torch(photos, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, routelens\n"
+        "swapped = routelens.swap_faces('photos', 'out', donors='photos', workers=2)\n"
+        "print((swapped.manifest.donor != '').sum(), 'torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "6 False\n"
+
+
 def test_a_second_run_follows_changes_to_the_photos(photos, tmp_path):
     assert swap(photos, tmp_path / "out", "--no-controls") == 0
     (photos / "1280.jpg").unlink()
@@ -267,6 +278,16 @@ def test_a_folder_without_faces_fails_but_is_accounted_for(finder, tmp_path):
     Image.new("RGB", (64, 64)).save(tmp_path / "in/black.png")
     assert swap(tmp_path / "in", tmp_path / "out") == 1
     assert manifest_of(tmp_path / "out").reason.tolist() == ["no face found"]
+
+
+def test_the_cached_detector_is_dlibs_own_and_a_cut_copy_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(landmarks, "cache_folder", lambda: tmp_path)
+    unpacked = landmarks._face_detector().__getstate__()
+    [cached] = tmp_path.iterdir()
+    cached.write_bytes(cached.read_bytes()[:1000])
+    assert landmarks._face_detector().__getstate__() == unpacked
+    monkeypatch.delattr(dlib, "get_frontal_face_detector")
+    assert landmarks._face_detector().__getstate__() == unpacked
 
 
 def test_a_wrong_landmark_file_is_refused(tmp_path, capsys):

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from routelens.cli.options import FILE, FOLDER
-from routelens.cli.swapping import swap_options, tell
+from routelens.cli.swapping import print_summary, swap_options
 
 
 @click.command("swap-faces")
@@ -38,4 +38,4 @@ def command(
     recipe = Recipe(pairing, controls=not no_controls, **choices)
     result = swap_faces(source, out, recipe, donors=donors, landmarks=landmarks, workers=workers)
     no_donor = "There is no second person to take parts from; give --donors for the donor control."
-    tell(result, out, recipe.controls, no_donor)
+    print_summary(result, out, recipe.controls, no_donor)

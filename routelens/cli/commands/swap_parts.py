@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from routelens.cli.options import FILE
-from routelens.cli.swapping import swap_options, tell
+from routelens.cli.swapping import print_summary, swap_options
 
 
 @click.command("swap-parts")
@@ -26,7 +26,7 @@ def command(
     workers: int | None,
     **choices: Any,
 ) -> None:
-    """Interchange the parts of any object, given their boxes. It makes what swap-faces makes."""
+    """Interchange the parts of any object, given their boxes. It writes the same files as swap-faces."""
     from routelens.data.images import find_images
     from routelens.parts.boxes import part_name, read_boxes
     from routelens.parts.folder import swap_folder
@@ -42,4 +42,4 @@ def command(
     pairing = Pairing(tuple(map(part_name, parts.replace(",", " ").split())), pair_count, fixed, known)
     recipe = Recipe(pairing, controls=not no_controls, **choices)
     no_donor = "Some images have no donor control, since no other image was found with the same parts."
-    tell(swap_folder(source, out, recipe, boxes=given, workers=workers), out, recipe.controls, no_donor)
+    print_summary(swap_folder(source, out, recipe, boxes=given, workers=workers), out, recipe.controls, no_donor)
