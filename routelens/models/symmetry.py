@@ -12,7 +12,9 @@ def _convolve(features: Tensor, filters: Tensor, bias: Tensor | None, stride: in
     if filters.shape[-1] == 1 and stride > 1:
         # The same sum without a stride. With one, torch 2.13 corrupts the CPU's heap in the backward pass when there
         # are few channels and they are last in memory.
-        return conv2d(pad(features, [padding] * 4)[..., ::stride, ::stride], filters, bias)
+        # Slicing with channels last gives the gradient that order too. Mixed orders slow every layer before this one.
+        kept = pad(features, [padding] * 4).movedim(-3, -1)[..., ::stride, ::stride, :]
+        return conv2d(kept.movedim(-1, -3), filters, bias)
     return conv2d(features, filters, bias, stride, padding)
 
 

@@ -20,6 +20,7 @@ FORMS = [
     Form(6, 5, 12, "optim"),
     Form(9, 2, 16, "attention"),
     Form(3, 6, 5, "attention", normalised=True, started=True),
+    Form(2, 23, 12),  # The CPU takes these outputs in two blocks.
     # These are too many for Triton to hold, so it streams them.
     Form(131, 10, 16, normalised=True, selu=True),
     Form(70, 9, 11, "attention", started=True),
@@ -65,6 +66,16 @@ def test_any_memory_layout_at_ten_iterations(device, layout):
     assert isinstance(ours, FusedResult) and not isinstance(loop, FusedResult)
     close(ours.outputs, loop.outputs)
     close(*(torch.autograd.grad(loss_of(each), votes)[0].double() for each in (ours, loop)))
+
+
+@pytest.mark.parametrize("router", ["dynamic", "optim", "attention"])
+def test_positions_in_whole_and_partial_groups(router):
+    """A chunk has 4 or 5 positions here, and a group up to 3."""
+    votes = leaf(7, 83, 16, 5, 16)
+    ours, loop = (routelens.route(0.3 * each, router, 4) for each in (votes, votes.double()))
+    close(*(torch.autograd.grad(loss_of(each), votes)[0].double() for each in (ours, loop)))
+    with torch.no_grad():
+        close(ours.couplings, loop.couplings)
 
 
 def test_more_positions_than_workers(device):

@@ -50,6 +50,17 @@ def test_a_folded_norm_is_torchs_batch_norm(device, symmetry, selu, training):
     assert isinstance(layer(poses), FusedResult) and layer(poses).votes.selu == selu
 
 
+def test_a_folded_norm_keeps_the_statistics_of_bfloat16_votes_in_float32():
+    layer = routelens.ConvCapsules(4, 3, 1, dim=7)
+    layer.norm.momentum, poses = 1.0, torch.randn(4, 6, 6, 5, 4, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = layer(poses)
+    assert result.votes.given.dtype == torch.bfloat16
+    assert_close(layer.norm.running_var, result.votes.given.float().flatten(0, 3).var(0).flatten())
+    exact = torch.autograd.grad(loss_of(copy.deepcopy(layer).double()(poses.double())), poses)[0]
+    assert (torch.autograd.grad(loss_of(result), poses)[0] - exact).norm() < 0.03 * exact.norm()
+
+
 def test_a_folded_norm_without_momentum_averages_its_batches():
     layer = routelens.ConvCapsules(4, 3, 3, dim=7)
     layer.norm.momentum = None

@@ -1,6 +1,8 @@
 """Fused routing on the CPU: a position's votes are read once, and stay in cache through every iteration.
 
 `ops` describes the tensors. A chunk is a fixed run of positions, so no result depends on the number of threads.
+Each iteration is a few short loops over a group of positions. The passes of such a loop do not wait for each other,
+so the processor overlaps them.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +17,8 @@ from routelens.routing.kernels.jit import Code, Index, Pointer, launch
 from routelens.routing.kernels.tiles import LANES, Tile
 
 CHUNKS = 128
+GROUP_VOTES = 2**12  # vote elements in a group of positions, so that it fits in the nearest cache
+BLOCK = 16 * LANES  # values that a loop holds in registers at once
 maths = rules.bound(tiles)
 
 
@@ -24,21 +28,40 @@ def workers(form: Form, votes: Tensor) -> int:
 
 def forward(form: Form, votes: Tensor, iterations: int, recorded: int, **arguments: Tensor | float) -> None:
     steps = {"recorded": recorded, "first_output": iterations - max(recorded, 1)}
-    _launch(_forward, form, votes.float(), iterations, {**steps, **arguments})
+    _launch(_forward, form, _readable(votes), iterations, 1, {**steps, **arguments})
 
 
 def backward(form: Form, votes: Tensor, iterations: int, of_votes: Tensor, **arguments: Tensor | float) -> None:
-    precise = of_votes.float()
-    _launch(_backward, form, votes.float(), iterations, {"of_votes": precise, **arguments})
-    of_votes.copy_(precise)  # nothing to do if it was float32
+    written = _readable(of_votes)
+    _launch(_backward, form, _readable(votes), iterations, iterations, {"of_votes": written, **arguments})
+    of_votes.copy_(written)  # nothing to do unless it is float16
+
+
+def _readable(votes: Tensor) -> Tensor:
+    return votes.float() if votes.dtype == torch.float16 else votes
 
 
 def _launch(
-    kernel: Callable[..., None], form: Form, votes: Tensor, iterations: int, arguments: dict[str, Tensor | float]
+    kernel: Callable[..., None], form: Form, votes: Tensor, iterations: int, kept: int, given: dict[str, Tensor | float]
 ) -> None:
-    # For each thread: one position's votes and their gradient, then each iteration's query and sum.
-    scratch = votes.new_empty(torch.get_num_threads(), 2 * (form.inputs + iterations), form.channels)
-    over_positions(kernel, form, votes, iterations=iterations, scratch=scratch, **arguments)
+    """`kept` is the number of iterations whose links the kernel holds at once."""
+    room = _whole(form.inputs * form.channels) + 3 * iterations * _whole(form.channels)
+    room += 2 * kept * _whole(form.inputs * form.outputs)
+    scratch = votes.new_empty(torch.get_num_threads(), _group_size(form), room, dtype=torch.float32)
+    over_positions(kernel, form, votes, iterations=iterations, scratch=scratch, room=room, **given)
+
+
+def _whole(size: int) -> int:
+    """Rounded up to whole registers, so that what follows starts on a cache line."""
+    return size + -size % LANES
+
+
+def _group_size(form: Form) -> int:
+    return max(GROUP_VOTES // (form.inputs * form.channels), 1)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(size for size in range(1, max(limit, 1) + 1) if number % size == 0)
 
 
 def over_positions(kernel: Callable[..., None], form: Form, votes: Tensor, **arguments: Tensor | float) -> None:
@@ -54,38 +77,36 @@ def positions(code: Code, at: Arguments) -> Iterator[tuple[Index, Index]]:
 
 
 class Position:
-    """What both kernels do with the votes of one position."""
+    """One position's place in the tensors, its part of the scratch memory, and the loops over its votes."""
 
-    def __init__(self, code: Code, form: Form, at: Arguments, number: Index, start: Index) -> None:
-        self.code, self.form, self.at, self.number, self.start = code, form, at, number, start
+    def __init__(self, code: Code, form: Form, at: Arguments, number: Index, slot: Index) -> None:
+        self.code, self.form, self.at, self.number = code, form, at, number
         self.one = (1, form.outputs, form.dim)
-        # Several inputs at a time: their softmaxes share registers, and overlap in the processor.
-        fitting = range(1, max(min(2 * LANES // form.outputs, 512 // form.channels), 1) + 1)
-        self.rows = max(rows for rows in fitting if form.inputs % rows == 0)
-        self.votes = at.scratch + code.thread * (at.iterations + form.inputs) * (2 * form.channels)
-        self.gradients = self.votes + form.inputs * form.channels
+        self.votes = at.scratch + (code.thread * _group_size(form) + slot) * at.room
+        self.poses = self.votes + _whole(form.inputs * form.channels)
 
-    def gain(self) -> Tile:
-        return self.at.gain.load(1, 1, 1)
-
-    def query(self, step: Index | int) -> Pointer:
-        return self.gradients + self.form.inputs * self.form.channels + step * (2 * self.form.channels)
-
-    def sum(self, step: Index | int) -> Pointer:
-        return self.query(step) + self.form.channels
+    def start(self, ahead: int = 0) -> Index:
+        """Where the given votes begin, of this position or of a later one."""
+        at, number = self.at, self.number + ahead
+        return number // at.positions * at.batch_stride + number % at.positions * at.position_stride
 
     def of(self, tensor: Pointer) -> Pointer:
         return tensor + self.number * self.form.channels
 
-    def pieces(self) -> Iterator[tuple[Index, Index, int, int]]:
-        """Each input's votes, a register at a time: their place as given and in `self.votes`, channel, and width."""
-        channels = self.form.channels
-        for row in self.code.range(0, self.form.inputs):
-            given, own = self.start + row * self.at.input_stride, row * channels
-            for channel in range(0, channels, LANES):
-                # The processor cannot foresee the jump to the next position.
-                (self.at.votes + (given + self.at.next_stride + channel)).prefetch()
-                yield given + channel, own + channel, channel, min(LANES, channels - channel)
+    def query(self, step: Index | int) -> Pointer:
+        return self.poses + step * (3 * _whole(self.form.channels))
+
+    def sum(self, step: Index | int) -> Pointer:
+        return self.query(step) + _whole(self.form.channels)
+
+    def of_sum(self, step: Index | int) -> Pointer:
+        return self.sum(step) + _whole(self.form.channels)
+
+    def links(self, step: Index | int) -> Pointer:
+        return self.query(self.at.iterations) + step * (2 * _whole(self.form.inputs * self.form.outputs))
+
+    def logits(self, step: Index | int) -> Pointer:
+        return self.links(step) + _whole(self.form.inputs * self.form.outputs)
 
     def normalise(self, given: Tile, channel: int) -> tuple[Tile, Tile, Tile]:
         """The centred votes, their scale, and the votes before SELU."""
@@ -95,96 +116,183 @@ class Position:
         centred = given - mean
         return centred, scale, centred * scale + shift
 
-    def read(self) -> Tile:
-        """Copy the votes to `self.votes`, and return their sum over inputs."""
-        total = self.code.variable(self.code.full(0, *self.one))
-        for given, own, channel, width in self.pieces():
-            u = (self.at.votes + given).load(width)
-            u = self.normalise(u, channel)[2] if self.form.normalised else u
-            u = maths.selu(u) if self.form.selu else u
-            (self.votes + own).store(u)
-            (total + channel).add(u)
-        return total.load(*self.one)
+    def read(self) -> None:
+        """Copy the votes to `self.votes`, and their sum over inputs to `self.sum(0)`."""
+        form, start, total = self.form, self.at.votes + self.start(), self.sum(0)
+        total.store(self.code.full(0, *self.one))
+        for row in self.code.range(0, form.inputs):
+            given, own = start + row * self.at.input_stride, self.votes + row * form.channels
+            for channel in range(0, form.channels, LANES):
+                u = (given + channel).load(min(LANES, form.channels - channel))
+                u = self.normalise(u, channel)[2] if form.normalised else u
+                u = maths.selu(u) if form.selu else u
+                (own + channel).store(u)
+                (total + channel).add(u)
 
-    def block(self, row: Index) -> Tile:
-        return (self.votes + row * self.form.channels).load(self.rows, *self.one[1:])
+    def blocks(self, ahead: Pointer, turn: Index) -> Iterator[tuple[Index, int, Tile]]:
+        """The votes, a block at a time, each with the place of its links and of its poses.
 
-    def iterate(self, total: Tile) -> Iterator[tuple[Index, Index, tuple[Tile, Tile, Tile]]]:
-        """Fill in each iteration's query and sum. On the way, yields the step, the row, and `rules.links` of it."""
-        code, form, one = self.code, self.form, self.one
-        first = total * (1 / form.outputs)
-        self.query(0).store(code.full(0, *one))
-        self.sum(0).store(first + self.of(self.at.initial).load(*one) if form.started else first)
-        for step in code.range(1, self.at.iterations):
-            q, s = self.query(step - 1).load(*one), self.sum(step - 1).load(*one)
-            self.query(step).store(maths.next_query(q, s, self.gain(), form.rule))
-            self.sum(step).store(s if form.rule == "attention" else code.full(0, *one))
-            for row in code.range(0, form.inputs, self.rows):
-                links = maths.links(self.block(row), self.query(step).load(*one), 0.0)
-                self.sum(step).add(maths.total(links[0] * self.block(row), 0))
-                yield step, row, links
+        Meanwhile a quarter of the rows at `ahead` is fetched, so that four turns hide the wait for memory.
+        """
+        form, quarter = self.form, -(-self.form.channels // 4)
+        rows = _largest_divisor(form.inputs, BLOCK // form.channels)
+        outputs = min(form.outputs, max(BLOCK // form.dim, 1))
+        ahead += turn % 4 * quarter
+        for row in self.code.range(0, form.inputs, rows):
+            for each in range(rows):
+                (ahead + (row + each) * self.at.input_stride).prefetch(quarter)
+            for first in range(0, form.outputs, outputs):
+                link = row * form.outputs + first
+                shape = (rows, min(outputs, form.outputs - first), form.dim)
+                yield link, first * form.dim, (self.votes + link * form.dim).load(*shape)
+
+    def agree(self, poses: Pointer, agreements: Pointer, ahead: Pointer, turn: Index) -> None:
+        for link, channel, u in self.blocks(ahead, turn):
+            (agreements + link).store(maths.agreement(u, (poses + channel).load(1, *u.shape[1:])))
+
+    def add_weighted(self, weights: Pointer, sums: Pointer, ahead: Pointer, turn: Index) -> None:
+        for link, channel, u in self.blocks(ahead, turn):
+            (sums + channel).add(maths.total((weights + link).spread(*u.shape) * u, 0))
+
+    def link_blocks(self) -> Iterator[tuple[Index, tuple[int, int, int]]]:
+        """The place and shape of each block of links. A block has whole rows, for the softmax."""
+        rows = _largest_divisor(self.form.inputs, BLOCK // 2 // self.form.outputs)
+        for row in self.code.range(0, self.form.inputs, rows):
+            yield row * self.form.outputs, (rows, self.form.outputs, 1)
+
+
+Group = Callable[[], Iterator[Position]]  # each call writes a loop over the group's positions
+
+
+def _groups(code: Code, form: Form, at: Arguments) -> Iterator[Group]:
+    end = at.count * (code.chunk + 1) // CHUNKS
+    for first in code.range(at.count * code.chunk // CHUNKS, end, _group_size(form)):
+        size = (end - first).at_most(_group_size(form))
+        yield lambda: (Position(code, form, at, first + slot, slot) for slot in code.range(0, size))  # noqa: B023
+
+
+def _first_iteration(here: Position) -> None:
+    first = here.sum(0).load(*here.one) * (1 / here.form.outputs)
+    here.query(0).store(here.code.full(0, *here.one))
+    here.sum(0).store(first + here.of(here.at.initial).load(*here.one) if here.form.started else first)
+
+
+def _iteration(group: Group, step: Index, kept: Index | int) -> Iterator[tuple[Position, Index, tuple[Tile, ...]]]:
+    """Fill in the step's query and sum, and the links at `kept`. On the way, yields each block's `rules.links`."""
+    for here in group():
+        form, one = here.form, here.one
+        q, s = here.query(step - 1).load(*one), here.sum(step - 1).load(*one)
+        here.query(step).store(maths.next_query(q, s, here.at.gain.load(1, 1, 1), form.rule))
+        here.sum(step).store(s if form.rule == "attention" else here.code.full(0, *one))
+    for here in group():
+        here.agree(here.query(step), here.links(kept), here.at.votes + here.start(_group_size(form)), step * 2)
+    for here in group():
+        for link, shape in here.link_blocks():
+            links = maths.links((here.links(kept) + link).load(*shape))
+            (here.links(kept) + link).store(links[0])
+            yield here, link, links
+    for here in group():
+        ahead = here.at.votes + here.start(_group_size(form))
+        here.add_weighted(here.links(kept), here.sum(step), ahead, step * 2 + 1)
 
 
 def _forward(code: Code, form: Form, at: Arguments) -> None:
-    for number, start in positions(code, at):
-        here, last = Position(code, form, at, number, start), at.iterations - 1
-        total, first_recorded = here.read(), at.iterations - at.recorded
-        with code.when(at.recorded > 0):
-            here.of(at.vote_sums).store(total)
-        entropy = code.variable(code.full(0, here.rows, 1, 1))
-        for step, row, links in here.iterate(total):
-            with code.when(step.equals(last)):
-                entropy.add(maths.entropy(*links))
-            with code.when(step + 1 > first_recorded):
-                place = ((step - first_recorded) * at.count + number) * form.inputs + row
-                (at.links + place * form.outputs).store(links[0])
-        (at.entropy + number).store(maths.total(entropy.load(here.rows, 1, 1), 0))
+    first_recorded = at.iterations - at.recorded
+    for group in _groups(code, form, at):
+        for here in group():
+            here.read()
+            with code.when(at.recorded > 0):
+                here.of(at.vote_sums).store(here.sum(0).load(*here.one))
+            (at.entropy + here.number).store(code.full(0, 1))
+            _first_iteration(here)
+        for step in code.range(1, at.iterations):
+            for here, link, links in _iteration(group, step, 0):
+                with code.when(step.equals(at.iterations - 1)):
+                    (at.entropy + here.number).add(maths.total(maths.entropy(*links), 0))
+                with code.when(step + 1 > first_recorded):
+                    place = ((step - first_recorded) * at.count + here.number) * (form.inputs * form.outputs)
+                    (at.links + (place + link)).store(links[0])
         # One copy of the output rule serves the last step and the recorded ones, so that recording changes no bit.
         for step in code.range(at.first_output, at.iterations):
-            poses = maths.output(here.sum(step).load(*here.one), form.rule)
-            here.of(at.outputs).store(poses)
-            with code.when(at.recorded > 0):
-                here.of(at.poses + (step - first_recorded) * at.count * form.channels).store(poses)
+            for here in group():
+                poses = maths.output(here.sum(step).load(*here.one), form.rule)
+                here.of(at.outputs).store(poses)
+                with code.when(at.recorded > 0):
+                    here.of(at.poses + (step - first_recorded) * at.count * form.channels).store(poses)
 
 
 def _backward(code: Code, form: Form, at: Arguments) -> None:
-    for number, start in positions(code, at):
-        here, last = Position(code, form, at, number, start), at.iterations - 1
-        one, zero = here.one, code.full(0, *here.one)
-        for _ in here.iterate(here.read()):
-            pass
-        for row in code.range(0, form.inputs):
-            (here.gradients + row * form.channels).store(zero)
-        of_outputs = here.of(at.of_outputs).load(*one)
-        of_s = code.variable(maths.output_gradient(here.sum(last).load(*one), of_outputs, form.rule))
-        of_q, of_entropy = code.variable(zero), code.variable((at.of_entropy + number).load(1, 1, 1))
+    last, one = at.iterations - 1, (1, form.outputs, form.dim)
+    for group in _groups(code, form, at):
+        for here in group():
+            here.read()
+            _first_iteration(here)
+        for step in code.range(1, at.iterations):
+            for here, link, links in _iteration(group, step, step):
+                (here.logits(step) + link).store(links[1])
+        for here in group():
+            of_outputs = here.of(at.of_outputs).load(*one)
+            here.of_sum(last).store(maths.output_gradient(here.sum(last).load(*one), of_outputs, form.rule))
         for step in code.range(last, 0, -1):
-            for row in code.range(0, form.inputs, here.rows):
-                c, logits, _ = maths.links(here.block(row), here.query(step).load(*one), 0.0)
-                of_agreement = maths.agreement_gradient(
-                    here.block(row), c, logits, of_s.load(*one), of_entropy.load(1, 1, 1)
-                )
-                of_q.add(maths.total(of_agreement * here.block(row), 0))
-                of_u = c * of_s.load(*one) + of_agreement * here.query(step).load(*one)
-                (here.gradients + row * form.channels).add(of_u)
-            earlier = maths.next_query_gradient(here.sum(step - 1).load(*one), of_q.load(*one), here.gain(), form.rule)
-            of_q.store(earlier[0])
-            of_s.store(earlier[1] + of_s.load(*one) if form.rule == "attention" else earlier[1])
-            of_entropy.store(code.full(0, 1, 1, 1))
-        if form.started:
-            here.of(at.of_initial).store(of_s.load(*one))
-        _write_gradient(here, of_s)
+            _iteration_gradient(group, step)
+        for here in group():
+            if form.started:
+                here.of(at.of_initial).store(here.of_sum(0).load(*one))
+            _write_gradient(here)
 
 
-def _write_gradient(here: Position, of_first_sum: Pointer) -> None:
+def _iteration_gradient(group: Group, step: Index) -> None:
+    """Fill in the gradient of the sum before this step's, and put that of the agreements in place of the logits.
+
+    The first iteration has no links or query of its own, so their room holds the gradients of links and query.
+    """
+    for here in group():
+        here.agree(here.of_sum(step), here.links(0), here.at.of_votes + here.start(), step * 2)
+    for here in group():
+        code, at = here.code, here.at
+        of_entropy = code.variable(code.full(0, 1))
+        with code.when(step.equals(at.iterations - 1)):
+            of_entropy.store((at.of_entropy + here.number).load(1))
+        for link, shape in here.link_blocks():
+            c, logits, of_c = ((x + link).load(*shape) for x in (here.links(step), here.logits(step), here.links(0)))
+            (here.logits(step) + link).store(maths.links_gradient(c, logits, of_c, of_entropy.load(1, 1, 1)))
+    for here in group():
+        here.add_weighted(here.logits(step), here.query(0), at.of_votes + here.start(), step * 2 + 1)
+    for here in group():
+        rule, one = here.form.rule, here.one
+        s, of_q = here.sum(step - 1).load(*one), here.query(0).load(*one)
+        of_q, of_s = maths.next_query_gradient(s, of_q, at.gain.load(1, 1, 1), rule)
+        here.query(0).store(of_q)
+        here.of_sum(step - 1).store(of_s + here.of_sum(step).load(*one) if rule == "attention" else of_s)
+
+
+def _write_gradient(here: Position) -> None:
+    code, form, at, start = here.code, here.form, here.at, here.start()
+    outputs = min(form.outputs, max(BLOCK // form.dim, 1))
+    for row in code.range(0, form.inputs):
+        given = start + row * at.input_stride
+        for first in range(0, form.outputs, outputs):
+            shape = (1, min(outputs, form.outputs - first), form.dim)
+            link, channel = row * form.outputs + first, first * form.dim
+            total = code.variable((here.of_sum(0) + channel).load(*shape) * (1 / form.outputs))
+            for step in code.range(1, at.iterations):
+                c, of_agreement = ((x + link).spread(*shape) for x in (here.links(step), here.logits(step)))
+                of_s, q = ((x + channel).load(*shape) for x in (here.of_sum(step), here.query(step)))
+                total.add(maths.votes_gradient(c, of_s, of_agreement, q))
+            for piece in range(0, shape[1] * form.dim, LANES):
+                g = (total + piece).load(min(LANES, shape[1] * form.dim - piece))
+                if form.normalised:
+                    g = _through_norm(here, g, row, given, channel + piece)
+                (at.of_votes + given + (channel + piece)).store(g)
+
+
+def _through_norm(here: Position, g: Tile, row: Index, given: Index, channel: int) -> Tile:
+    """The gradient of the given votes, from that of the normalised ones. It also adds to that of scale and shift."""
     form, at = here.form, here.at
-    for given, own, channel, width in here.pieces():
-        g = (here.gradients + own).load(width) + (of_first_sum + channel).load(width) * (1 / form.outputs)
-        if form.normalised:
-            centred, scale, x = here.normalise((at.votes + given).load(width), channel)
-            g = maths.selu_gradient(x, (here.votes + own).load(width), g) if form.selu else g
-            partial = at.of_affine + here.code.chunk * (2 * form.channels) + channel
-            partial.add(g * centred)
-            (partial + form.channels).add(g)
-            g = g * scale
-        (at.of_votes + given).store(g)
+    centred, scale, x = here.normalise((at.votes + given + channel).load(*g.shape), channel)
+    if form.selu:
+        g = maths.selu_gradient(x, (here.votes + row * form.channels + channel).load(*g.shape), g)
+    partial = at.of_affine + here.code.chunk * (2 * form.channels) + channel
+    partial.add(g * centred)
+    (partial + form.channels).add(g)
+    return g * scale

@@ -62,7 +62,7 @@ def _launch(kernel: Any, programs: int, form: Form, **arguments: Any) -> None:
 
 @triton.jit
 def _channels(OUTPUTS: tl.constexpr, DIM: tl.constexpr, OUTPUTS_PADDED: tl.constexpr, DIM_PADDED: tl.constexpr):
-    """Each channel's number [1, outputs, dim], whether it exists, and the `padding` of `rules.links`."""
+    """Each channel's number [1, outputs, dim], whether it exists, and a logit that is very negative if not."""
     j, d = tl.arange(0, OUTPUTS_PADDED)[None, :, None], tl.arange(0, DIM_PADDED)[None, None, :]
     return j * DIM + d, (j < OUTPUTS) & (d < DIM), tl.where(j < OUTPUTS, 0.0, -1e30)
 
@@ -147,7 +147,7 @@ def forward_kernel(
         s = s if RULE == "attention" else tl.zeros_like(s)
         for first in tl.range(0, INPUTS, ROWS, num_stages=2):
             u = held if ROWS >= INPUTS else _read(source, first, INPUTS, ROWS, CHANNELS, NORMALISED, SELU)[0]
-            c, logits, partition = maths.links(u, q, padding)
+            c, logits, partition = maths.links(maths.agreement(u, q) + padding)
             s += maths.total(c * u, 0)
             row, j = first + tl.arange(0, ROWS)[:, None, None], tl.arange(0, OUTPUTS_PADDED)[None, :, None]
             if step == iterations - 1:
@@ -183,9 +183,9 @@ def _first_pass(
 @triton.jit
 def _step_gradients(u, q, padding, of_s, of_entropy):
     """What one iteration adds to the gradients of the votes and of its query."""
-    c, logits, _ = maths.links(u, q, padding)
-    of_agreement = maths.agreement_gradient(u, c, logits, of_s, of_entropy)
-    return c * of_s + of_agreement * q, maths.total(of_agreement * u, 0)
+    c, logits, _ = maths.links(maths.agreement(u, q) + padding)
+    of_agreement = maths.links_gradient(c, logits, maths.agreement(u, of_s), of_entropy)
+    return maths.votes_gradient(c, of_s, of_agreement, q), maths.total(of_agreement * u, 0)
 
 
 @triton.jit(do_not_specialize=NUMBERS[:-1])
@@ -220,7 +220,7 @@ def backward_kernel(
             s = s if RULE == "attention" else tl.zeros_like(s)
             for first in tl.range(0, INPUTS, ROWS, num_stages=2):
                 u = held if ROWS >= INPUTS else _read(source, first, INPUTS, ROWS, CHANNELS, NORMALISED, SELU)[0]
-                s += maths.total(maths.links(u, q, padding)[0] * u, 0)
+                s += maths.total(maths.links(maths.agreement(u, q) + padding)[0] * u, 0)
             step += 1
         tl.debug_barrier()  # one thread may read what another wrote to the scratch
 

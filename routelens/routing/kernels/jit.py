@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from routelens.routing.kernels.tiles import FLOATS, LANES, Emit, Tile, shuffle, splat
+from routelens.routing.kernels.tiles import FLOATS, LANES, Emit, Tile, from_bfloat16, shuffle, splat, to_bfloat16
+
+Kinds = tuple[tuple[str, torch.dtype | None], ...]  # each argument's name, and its type if it is a tensor
 
 _compiling = threading.Lock()
 
@@ -57,32 +59,50 @@ class Index:
     def __gt__(self, other: Index | int) -> Index:
         return self._with("icmp sgt", other)
 
+    def at_most(self, limit: Index | int) -> Index:
+        return Index(self.emit, self.emit(f"select i1 {self < limit}, i64 {self}, i64 {limit}"))
+
     def equals(self, other: Index | int) -> Index:
         return self._with("icmp eq", other)
 
 
 @dataclass
 class Pointer:
-    """To float32 values. Nothing checks its bounds: a kernel's caller answers for shapes and strides."""
+    """To float32 or bfloat16 values. Nothing checks its bounds: a kernel's caller answers for shapes and strides."""
 
     code: Code
     name: str
+    bfloat16: bool = False
+
+    @property
+    def element(self) -> str:
+        return "i16" if self.bfloat16 else "float"
 
     def __add__(self, offset: Index | int) -> Pointer:
-        return Pointer(self.code, self.code.emit(f"getelementptr float, ptr {self.name}, i64 {offset}"))
+        return replace(self, name=self.code.emit(f"getelementptr {self.element}, ptr {self.name}, i64 {offset}"))
 
     def load(self, *shape: int) -> Tile:
         emit, registers = self.code.emit, []
         for address, width in self._registers(shape):
-            loaded = emit(f"load <{width} x float>, ptr {address}, align 4")
+            loaded = emit(f"load <{width} x {self.element}>, ptr {address}, align 2")
+            loaded = from_bfloat16(emit, loaded, width) if self.bfloat16 else loaded
             lanes = [lane % width for lane in range(LANES)]
             registers.append(loaded if width == LANES else shuffle(emit, loaded, loaded, lanes, width))
         return Tile(emit, shape, registers)
 
+    def spread(self, *shape: int) -> Tile:
+        """One value for each row of `shape`, repeated along its last axis."""
+        if shape[-1] % LANES:
+            return self.load(*shape[:-1], 1).broadcast_to(shape)
+        # A load fills a whole register with one value at no cost, where a shuffle would take a turn.
+        rows = [(self + row).load(1).registers[0] for row in range(math.prod(shape[:-1]))]
+        return Tile(self.code.emit, shape, [register for register in rows for _ in range(shape[-1] // LANES)])
+
     def store(self, tile: Tile) -> None:
         for register, (address, width) in zip(tile.registers, self._registers(tile.shape), strict=True):
             used = register if width == LANES else shuffle(tile.emit, register, register, list(range(width)))
-            self.code.lines.append(f"store <{width} x float> {used}, ptr {address}, align 4")
+            used = to_bfloat16(tile.emit, used, width) if self.bfloat16 else used
+            self.code.lines.append(f"store <{width} x {self.element}> {used}, ptr {address}, align 2")
 
     def add(self, tile: Tile) -> None:
         self.store(self.load(*tile.shape) + tile)
@@ -157,7 +177,7 @@ def launch(kernel: Callable[..., None], form: Hashable, chunks: int, **given: Te
         name: torch.full((1,), value, dtype=torch.float32, device="cpu") if isinstance(value, float) else value
         for name, value in given.items()
     }
-    kinds = tuple((name, isinstance(value, Tensor)) for name, value in arguments.items())
+    kinds = tuple((name, getattr(value, "dtype", None)) for name, value in arguments.items())
     with _compiling:
         function, _ = _compiled(kernel, form, kinds)
     values = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments.values()]
@@ -175,7 +195,7 @@ def _openmp() -> Any:
 
 
 @cache
-def _compiled(kernel: Callable[..., None], form: Hashable, kinds: tuple[tuple[str, bool], ...]) -> tuple[Any, Any]:
+def _compiled(kernel: Callable[..., None], form: Hashable, kinds: Kinds) -> tuple[Any, Any]:
     """The function, and the engine that owns its machine code."""
     import llvmlite.binding as llvm
 
@@ -192,14 +212,16 @@ def _compiled(kernel: Callable[..., None], form: Hashable, kinds: tuple[tuple[st
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel")), engine
 
 
-def _written(kernel: Callable[..., None], form: Hashable, kinds: tuple[tuple[str, bool], ...]) -> str:
+def _written(kernel: Callable[..., None], form: Hashable, kinds: Kinds) -> str:
     """A function of one block of numbers: threads so far, chunks taken, chunks in all, then the arguments."""
     code = Code()
     emit = code.emit
     threads, taken, chunks, *slots = (emit(f"getelementptr i64, ptr %block, i64 {n}") for n in range(3 + len(kinds)))
     arguments = {
-        name: Pointer(code, emit(f"load ptr, ptr {slot}")) if is_tensor else Index(emit, emit(f"load i64, ptr {slot}"))
-        for (name, is_tensor), slot in zip(kinds, slots, strict=True)
+        name: Index(emit, emit(f"load i64, ptr {slot}"))
+        if dtype is None
+        else Pointer(code, emit(f"load ptr, ptr {slot}"), dtype == torch.bfloat16)
+        for (name, dtype), slot in zip(kinds, slots, strict=True)
     }
     count = Index(emit, emit(f"load i64, ptr {chunks}"))
     code.thread = Index(emit, emit(f"atomicrmw add ptr {threads}, i64 1 monotonic"))

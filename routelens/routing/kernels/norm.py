@@ -37,7 +37,7 @@ def _moments(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if torch.compiler.is_compiling():  # the compiler fuses this gradient by itself
         variance, mean = torch.var_mean(features.float(), [0, *range(2, features.ndim)], correction=0)
         return features, mean, variance
-    return _Moments.apply(features if features.is_cuda else features.float())
+    return _Moments.apply(features)
 
 
 class _Moments(torch.autograd.Function):
@@ -45,7 +45,9 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        mean, variance = torch.batch_norm_update_stats(features, None, None, 0)
+        # Only beside running statistics in float32 does the CPU keep that precision for bfloat16 features.
+        running = features.new_zeros(2, features.shape[1], dtype=torch.float32)
+        mean, variance = torch.batch_norm_update_stats(features, running[0], running[1], 0)
         ctx.save_for_backward(features, mean)
         return features.view_as(features), mean, variance
 
@@ -56,7 +58,7 @@ class _Moments(torch.autograd.Function):
         slope = of_variance * (2 / count)
         offset = of_mean / count - slope * mean
         rows = gradient.movedim(1, -1)
-        if torch.is_grad_enabled() or rows.dtype != slope.dtype:
+        if torch.is_grad_enabled() or rows.dtype == torch.float16:  # in which so small a slope would be 0
             return torch.addcmul(rows + offset, features.movedim(1, -1), slope).movedim(-1, 1)
-        rows.addcmul_(features.movedim(1, -1), slope).add_(offset)
+        rows.addcmul_(features.movedim(1, -1), slope.to(rows.dtype)).add_(offset.to(rows.dtype))
         return gradient

@@ -90,10 +90,13 @@ def next_query_gradient(s: Tile, g: Tile, gain: Tile, rule: Constant) -> tuple[T
     return of_q, of_s
 
 
-def links(u: Tile, q: Tile, padding: Tile) -> tuple[Tile, Tile, Tile]:
-    """The links, their logits, and each row's Σ exp(logit). `padding` is very negative where no output exists."""
-    logits = total(u * q, 2) + padding
-    logits = logits - tl.max(logits, 1, keep_dims=True)
+def agreement(u: Tile, q: Tile) -> Tile:
+    return total(u * q, 2)
+
+
+def links(agreements: Tile) -> tuple[Tile, Tile, Tile]:
+    """The links, their logits, and each row's Σ exp(logit)."""
+    logits = agreements - tl.max(agreements, 1, keep_dims=True)
     weights = tl.exp(logits)
     partition = total(weights, 1)
     return weights * (1 / partition), logits, partition
@@ -104,10 +107,15 @@ def entropy(c: Tile, logits: Tile, partition: Tile) -> Tile:
     return tl.log(partition) - total(c * logits, 1)
 
 
-def agreement_gradient(u: Tile, c: Tile, logits: Tile, of_s: Tile, of_entropy: Tile) -> Tile:
-    """The gradient of u_ij · q_j, from those of the weighted sum and of each row's entropy."""
-    of_c = total(u * of_s, 2) - tl.where(c > 0, of_entropy * logits, 0.0)
+def links_gradient(c: Tile, logits: Tile, of_c: Tile, of_entropy: Tile) -> Tile:
+    """The gradient of the agreements, from those of the links and of each row's entropy."""
+    of_c = of_c - tl.where(c > 0, of_entropy * logits, 0.0)
     return c * (of_c - total(c * of_c, 1))
+
+
+def votes_gradient(c: Tile, of_s: Tile, of_agreement: Tile, q: Tile) -> Tile:
+    """What one iteration adds to it, through the weighted sum and through the agreements."""
+    return c * of_s + of_agreement * q
 
 
 def selu(x: Tile) -> Tile:

@@ -28,6 +28,21 @@ def shuffle(emit: Emit, first: str, second: str, lanes: list[int], width: int = 
     return emit(f"shufflevector <{width} x float> {first}, <{width} x float> {second}, <{len(lanes)} x i32> <{mask}>")
 
 
+def from_bfloat16(emit: Emit, halves: str, width: int) -> str:
+    """A bfloat16 is the upper half of a float32."""
+    bits = emit(f"zext <{width} x i16> {halves} to <{width} x i32>")
+    bits = emit(f"shl <{width} x i32> {bits}, splat (i32 16)")
+    return emit(f"bitcast <{width} x i32> {bits} to <{width} x float>")
+
+
+def to_bfloat16(emit: Emit, floats: str, width: int) -> str:
+    """Rounds to the nearest. LLVM's own conversion calls a function for each value on most processors."""
+    bits = emit(f"bitcast <{width} x float> {floats} to <{width} x i32>")
+    bits = emit(f"add <{width} x i32> {bits}, splat (i32 {2**15})")
+    bits = emit(f"lshr <{width} x i32> {bits}, splat (i32 16)")
+    return emit(f"trunc <{width} x i32> {bits} to <{width} x i16>")
+
+
 def _operator(instruction: str, reflected: bool = False) -> Callable[[Tile, Tile | float], Tile]:
     template = f"{instruction} {FLOATS} {{}}, {{}}"
     return lambda self, other: _each(template, other, self) if reflected else _each(template, self, other)
