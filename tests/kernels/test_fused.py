@@ -71,7 +71,7 @@ def test_any_memory_layout_at_ten_iterations(device, layout):
 @pytest.mark.parametrize("router", ["dynamic", "optim", "attention"])
 def test_positions_in_whole_and_partial_groups(router):
     """A chunk has 4 or 5 positions here, and a group up to 3."""
-    votes = leaf(7, 83, 16, 5, 16)
+    votes = leaf(7, 83, 32, 5, 16)
     ours, loop = (routelens.route(0.3 * each, router, 4) for each in (votes, votes.double()))
     close(*(torch.autograd.grad(loss_of(each), votes)[0].double() for each in (ours, loop)))
     with torch.no_grad():

@@ -5,6 +5,7 @@ Each iteration is a few short loops over a group of positions. The passes of suc
 so the processor overlaps them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace as Arguments
 
@@ -17,7 +18,7 @@ from routelens.routing.kernels.jit import Code, Index, Pointer, launch
 from routelens.routing.kernels.tiles import LANES, Tile
 
 CHUNKS = 128
-GROUP_VOTES = 2**12  # vote elements in a group of positions, so that it fits in the nearest cache
+GROUP_VOTES = 2**13  # vote elements in a group of positions, so that it fits in the nearest cache
 BLOCK = 16 * LANES  # values that a loop holds in registers at once
 maths = rules.bound(tiles)
 
@@ -129,30 +130,38 @@ class Position:
                 (own + channel).store(u)
                 (total + channel).add(u)
 
-    def blocks(self, ahead: Pointer, turn: Index) -> Iterator[tuple[Index, int, Tile]]:
-        """The votes, a block at a time, each with the place of its links and of its poses.
+    def columns(self) -> Iterator[tuple[int, tuple[int, int, int]]]:
+        """The outputs in runs whose poses fit in registers: the first of each run, and the shape of its poses."""
+        form, most = self.form, max(BLOCK // self.form.dim, 1)
+        for first in range(0, form.outputs, most):
+            yield first, (1, min(most, form.outputs - first), form.dim)
 
-        Meanwhile a quarter of the rows at `ahead` is fetched, so that four turns hide the wait for memory.
+    def blocks(self, first: int, shape: tuple[int, ...], ahead: Pointer, turn: Index) -> Iterator[tuple[Index, Tile]]:
+        """The votes for one run of outputs, a few inputs at a time, each block with the place of its links.
+
+        Meanwhile a quarter of the same votes at `ahead` is fetched, so that four turns hide the wait for memory.
         """
-        form, quarter = self.form, -(-self.form.channels // 4)
+        form, quarter = self.form, -(-math.prod(shape) // 4)
         rows = _largest_divisor(form.inputs, BLOCK // form.channels)
-        outputs = min(form.outputs, max(BLOCK // form.dim, 1))
-        ahead += turn % 4 * quarter
+        ahead += turn % 4 * quarter + first * form.dim
         for row in self.code.range(0, form.inputs, rows):
             for each in range(rows):
                 (ahead + (row + each) * self.at.input_stride).prefetch(quarter)
-            for first in range(0, form.outputs, outputs):
-                link = row * form.outputs + first
-                shape = (rows, min(outputs, form.outputs - first), form.dim)
-                yield link, first * form.dim, (self.votes + link * form.dim).load(*shape)
+            link = row * form.outputs + first
+            yield link, (self.votes + link * form.dim).load(rows, *shape[1:])
 
     def agree(self, poses: Pointer, agreements: Pointer, ahead: Pointer, turn: Index) -> None:
-        for link, channel, u in self.blocks(ahead, turn):
-            (agreements + link).store(maths.agreement(u, (poses + channel).load(1, *u.shape[1:])))
+        for first, shape in self.columns():
+            q = (poses + first * self.form.dim).load(*shape)
+            for link, u in self.blocks(first, shape, ahead, turn):
+                (agreements + link).store(maths.agreement(u, q))
 
     def add_weighted(self, weights: Pointer, sums: Pointer, ahead: Pointer, turn: Index) -> None:
-        for link, channel, u in self.blocks(ahead, turn):
-            (sums + channel).add(maths.total((weights + link).spread(*u.shape) * u, 0))
+        for first, shape in self.columns():
+            total = self.code.variable(self.code.full(0, *shape))
+            for link, u in self.blocks(first, shape, ahead, turn):
+                total.add(maths.total((weights + link).spread(*u.shape) * u, 0))
+            (sums + first * self.form.dim).add(total.load(*shape))
 
     def link_blocks(self) -> Iterator[tuple[Index, tuple[int, int, int]]]:
         """The place and shape of each block of links. A block has whole rows, for the softmax."""
@@ -268,11 +277,9 @@ def _iteration_gradient(group: Group, step: Index) -> None:
 
 def _write_gradient(here: Position) -> None:
     code, form, at, start = here.code, here.form, here.at, here.start()
-    outputs = min(form.outputs, max(BLOCK // form.dim, 1))
     for row in code.range(0, form.inputs):
         given = start + row * at.input_stride
-        for first in range(0, form.outputs, outputs):
-            shape = (1, min(outputs, form.outputs - first), form.dim)
+        for first, shape in here.columns():
             link, channel = row * form.outputs + first, first * form.dim
             total = code.variable((here.of_sum(0) + channel).load(*shape) * (1 / form.outputs))
             for step in code.range(1, at.iterations):

@@ -140,7 +140,7 @@ class Code:
         return Tile(self.emit, shape, [splat(value)] * math.ceil(math.prod(shape) / LANES))
 
     def variable(self, initial: Tile) -> Pointer:
-        """Room on the stack, for a tile that changes inside a loop."""
+        """Room for a tile that changes inside a loop."""
         pointer = Pointer(self, self._reserve(f"[{len(initial.registers)} x {FLOATS}]"))
         pointer.store(initial)
         return pointer
@@ -207,6 +207,9 @@ def _compiled(kernel: Callable[..., None], form: Hashable, kinds: Kinds) -> tupl
     machine = llvm.Target.from_default_triple().create_target_machine(**processor, opt=1, jit=True)
     module = llvm.parse_assembly(_written(kernel, form, kinds))
     module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # This moves variables to registers. LLVM's other passes take longer than they save.
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel")), engine
