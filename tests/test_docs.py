@@ -13,6 +13,7 @@ import torch
 from experts.language import save_model_and_texts
 from helpers import run_cli, shared
 from PIL import Image
+from tutorials import PAGES as TUTORIALS
 
 import routelens
 from routelens.analyses.analysis import ANALYSES
@@ -186,13 +187,20 @@ def test_the_examples_run(page, names, request, caplog):
             run(shlex.split(command, comments=True))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", *TUTORIALS], ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)"#]*)#?([^)"]*)', page.read_text(encoding="utf-8")):
         target = page.parent / (file or page.name)
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_api_reference_lists_every_public_name_once():
+    listed = re.findall(
+        r"`(\w+)`(?=,|$)", (ROOT / "docs/api.md").read_text(encoding="utf-8").partition("\n## ")[2], re.M
+    )
+    assert sorted(listed) == sorted(routelens.__all__)
 
 
 def test_the_citation_file_has_this_version():

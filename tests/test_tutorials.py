@@ -9,13 +9,14 @@ from tutorials import CELL, PAGES, notebook_of, run
 DECIMAL = re.compile(r"-?\d+\.\d+")
 # Training magnifies the differences in rounding between processors. The tutorials print shares, from 0 to 1.
 TOLERANCE = 0.05
+WIDER = {"compositionality": 0.12}  # its control model ranks images whose scores all but tie
 
 
-def is_like(printed, shown):
+def is_like(printed, shown, tolerance=TOLERANCE):
     """The words and whole numbers are the same, and each decimal is close."""
     words, shown_words = (DECIMAL.sub("#", text).split() for text in (printed, shown))
     numbers, shown_numbers = ([*map(float, DECIMAL.findall(text))] for text in (printed, shown))
-    return words == shown_words and numbers == pytest.approx(shown_numbers, abs=TOLERANCE)
+    return words == shown_words and numbers == pytest.approx(shown_numbers, abs=tolerance)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -24,7 +25,7 @@ def test_a_tutorial_prints_and_draws_what_its_page_shows(page, tmp_path):
     advice = f"run `python tests/tutorials.py {page.stem}`, and see that the text still fits the output"
     assert notebook == notebook_of(text), advice
     for cell, (printed, drawn) in zip(CELL.finditer(text), run(notebook, tmp_path), strict=True):
-        assert is_like(printed, cell["printed"] or ""), f"{advice}:\n{printed}"
+        assert is_like(printed, cell["printed"] or "", WIDER.get(page.stem, TOLERANCE)), f"{advice}:\n{printed}"
         assert bool(drawn) == bool(cell["figure"])
 
 
