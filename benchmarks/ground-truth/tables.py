@@ -47,11 +47,11 @@ def accuracy() -> str:
     right = of("main", "accuracy", TRAINED)
     return table(
         {
-            "Scenes right": spreads(right),
-            "Less uniform": intervals(right.sub(right.uniform, axis=0).drop(columns="uniform")),
-            "Parents right": means(of("main", "parent_accuracy", TRAINED)),
-            "Unseen pair": means(of("main", "accuracy", "unseen pair")),
-            "7 objects": spreads(of("main", "accuracy", "7 objects")),
+            "Accuracy": spreads(right),
+            "Gain over uniform": intervals(right.sub(right.uniform, axis=0).drop(columns="uniform")),
+            "Parent accuracy": means(of("main", "parent_accuracy", TRAINED)),
+            "Accuracy, unseen pair": means(of("main", "accuracy", "unseen pair")),
+            "Accuracy, 7 objects": spreads(of("main", "accuracy", "7 objects")),
         }
     )
 
@@ -61,17 +61,17 @@ def iterations() -> str:
         return means(of("main", metric, TRAINED)) + " → " + means(of("main", metric, LONGER))
 
     routers = of("main", "parent_accuracy", TRAINED).columns.drop(["uniform", "self-routing"])
-    names = {"accuracy": "Scenes right", "parent_accuracy": "Parents right", "link_confidence": "Confidence"}
+    names = {"accuracy": "Accuracy", "parent_accuracy": "Parent accuracy", "link_confidence": "Confidence"}
     return table({name: both(metric)[routers] for metric, name in names.items()})
 
 
 def defaults() -> str:
     return table(
         {
-            "Scenes right": spreads(of("defaults", "accuracy", TRAINED)),
-            "Parents right": means(of("defaults", "parent_accuracy", TRAINED)),
-            "At 100 iterations": spreads(of("defaults", "accuracy", LONGER).drop(columns="transformer")),
-            "7 objects": spreads(of("defaults", "accuracy", "7 objects")),
+            "Accuracy": spreads(of("defaults", "accuracy", TRAINED)),
+            "Parent accuracy": means(of("defaults", "parent_accuracy", TRAINED)),
+            "Accuracy, 100 iterations": spreads(of("defaults", "accuracy", LONGER).drop(columns="transformer")),
+            "Accuracy, 7 objects": spreads(of("defaults", "accuracy", "7 objects")),
         }
     )
 
@@ -86,13 +86,13 @@ def entropy_loss() -> str:
         each = [means(of("entropy-loss", metric, test, variant)) for variant in runs("entropy-loss").variant.unique()]
         return pd.concat(each, axis=1).agg(" → ".join, axis=1)
 
-    names = {"link_confidence": "Confidence", "parent_accuracy": "Parents right", "accuracy": "Scenes right"}
+    names = {"link_confidence": "Confidence", "parent_accuracy": "Parent accuracy", "accuracy": "Accuracy"}
     columns = {name: rising(metric) for metric, name in names.items()}
-    return table(columns | {"Scenes of decoys rejected": rising("accuracy", "decoys alone")})
+    return table(columns | {"Accuracy, only decoys": rising("accuracy", "decoys alone")})
 
 
 def two_levels() -> str:
-    names = {"accuracy": "Scenes right", "parent_accuracy": "Parents right, mean of both levels"}
+    names = {"accuracy": "Accuracy", "parent_accuracy": "Parent accuracy, mean of both levels"}
     return table({name: spreads(of("two-levels", metric)) for metric, name in names.items()})
 
 
