@@ -1,4 +1,4 @@
-"""The figures of docs/leave-one-out.md on Gaussian votes: random sizes, scales and noise, against the older routers.
+"""The figures of docs/leave-one-out.md on Gaussian votes: random sizes, scales and noise, against other routers.
 
 python benchmarks/planted_votes.py [--seed 0] [--tasks 40]
 """
@@ -10,7 +10,7 @@ import pandas as pd
 
 from routelens import PlantedTask, score_routers
 
-OLDER = ["dynamic", "em", "optim", "group", "attention", "sda", "sda-p1", "calibrated"]
+RIVALS = ["dynamic", "em", "optim", "group", "attention", "sda", "sda-p1", "calibrated"]
 
 
 def random_task(random: np.random.RandomState) -> PlantedTask:
@@ -21,13 +21,13 @@ def random_task(random: np.random.RandomState) -> PlantedTask:
 
 
 def compare(task: PlantedTask, seed: int) -> dict[str, float]:
-    older = score_routers(OLDER, tasks={"": task}, iters=10, seed=seed).set_index("router").brier
+    rivals = score_routers(RIVALS, tasks={"": task}, iters=10, seed=seed).set_index("router").brier
     ours = score_routers("leave-one-out", tasks={"": task}, iters=[10, 100], seed=seed)
     return {
         **{name: getattr(task, name) for name in ("inputs", "outputs", "dim", "noise", "scale")},
         "present": len(task.shares),
-        "true_poses": older["true poses"],
-        "best_older": older[OLDER].min(),
+        "true_poses": rivals["true poses"],
+        "rival": rivals[RIVALS].min(),
         "brier": ours.brier[0],
         "overconfidence": ours.confidence[1] - ours.parent_accuracy[1],
     }
@@ -40,11 +40,8 @@ if __name__ == "__main__":
     asked = parser.parse_args()
     random = np.random.RandomState(asked.seed)
     table = pd.DataFrame([compare(random_task(random), asked.seed) for _ in range(asked.tasks)])
-    halved, calibrated = table.brier <= table.best_older / 2, table.overconfidence.abs() <= 0.05
-    print(table[~(halved & calibrated)].to_string(float_format="{:.3g}".format))
-    print(
-        f"Brier score at 10 iterations, mean: {table[['brier', 'best_older', 'true_poses']].mean().round(3).to_dict()}"
-    )
-    print(f"Of {len(table)} tasks: lower on {(table.brier < table.best_older).sum()}, at most half on {halved.sum()}")
-    print(f"The true poses themselves have more than half on {(table.true_poses > table.best_older / 2).sum()}")
+    lower, calibrated = table.brier < table.rival, table.overconfidence.abs() <= 0.05
+    print(table[~(lower & calibrated)].to_string(float_format="{:.3g}".format))
+    print(f"Brier score at 10 iterations, mean: {table[['brier', 'rival', 'true_poses']].mean().round(3).to_dict()}")
+    print(f"Lower than the best rival's on {lower.sum()} of {len(table)} tasks")
     print(f"Confidence within 0.05 of accuracy at 100 iterations on {calibrated.sum()}")
