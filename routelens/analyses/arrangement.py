@@ -26,7 +26,8 @@ from routelens.parts.statistics import share_with_interval
 from routelens.parts.stimuli import Stimuli, read_objects
 from routelens.parts.tiles import PLACEMENTS
 
-Features = Callable[[Tensor], Mapping[str, Tensor]]  # from uint8 images to each layer's [batch, features]
+Layer = tuple[str, str]  # the model's name, and the layer's
+Features = Callable[[Tensor], Mapping[Layer, Tensor]]  # from uint8 images to each layer's [batch, features]
 TIE = 1e-6  # two scores that differ by less than this share of their terms differ by rounding alone
 MOST_NAMED = 30  # layers whose names fit under a figure
 
@@ -85,11 +86,14 @@ class Arrangement(Analysis):
 def arrangement(
     model: nn.Module | Mapping[str, nn.Module], swapped: str | Path, other: str | Path, **options: Any
 ) -> pd.DataFrame:
-    """Sensitivity to the arrangement of parts, one row for each model, layer and placement, baselines included.
+    """Find the layers of a vision model that tell parts in their places from the same parts rearranged.
 
-    `model` is one model, or several by name. It gets RGB floats from 0 to 1, [batch, 3, 128, 128]. `swapped` is a
-    folder that `swap_faces` or `swap-parts` made, and `other` holds images of other things. The options are `layers`,
-    `parts`, `limit`, `batch_size`, `seed`, `data` and `all_faces`, as on the command line.
+    - `model`: one model, or a dict of models by name. It gets RGB floats from 0 to 1, `[batch, 3, 128, 128]`.
+    - `swapped`: a folder that `swap-faces` or `swap-parts` made.
+    - `other`: a folder of images of other things.
+    - `options`: `layers`, `parts`, `limit`, `batch_size`, `seed`, `data` and `all_faces`, as on the command line.
+
+    Returns a table with a row for each model, layer and placement of the tiles. The two baselines are among the models.
     """
     return arrangement_result(model, swapped, other, **options)[0].table
 
@@ -118,15 +122,18 @@ def arrangement_result(
         trained_on |= held_out == "no"
     stimuli = Stimuli(Path(swapped), objects, Path(other), parts, limit, batch_size, seed)
 
-    scorers = {name: _features_of(live, layers) for name, live in models.items()}
-    scorers |= {name: _as_one_layer(name) for name in BASELINES}
-    table = pd.concat({name: _scored(each, stimuli, seed) for name, each in scorers.items()}, names=["model"])
-    result = Result.of(Arrangement(table.reset_index("model").reset_index(drop=True)), ", ".join(models), str(swapped))
+    readers = {name: _layer_reader(live, layers) for name, live in models.items()}
+
+    def features(images: Tensor) -> dict[Layer, Tensor]:
+        found = {(name, layer): values for name, read in readers.items() for layer, values in read(images).items()}
+        return found | {(name, name): baseline(images) for name, baseline in BASELINES.items()}
+
+    result = Result.of(Arrangement(_scored(features, stimuli)), ", ".join(models), str(swapped))
     result.caption = stimuli.description + ", training images among them" * trained_on
     return result, stimuli
 
 
-def _features_of(model: LiveModel, layers: Sequence[str]) -> Features:
+def _layer_reader(model: LiveModel, layers: Sequence[str]) -> Callable[[Tensor], Mapping[str, Tensor]]:
     features, task = LayerFeatures(model, layers), model.task
     if task is None:
         return features
@@ -140,28 +147,23 @@ def _features_of(model: LiveModel, layers: Sequence[str]) -> Features:
     return at_its_size
 
 
-def _as_one_layer(baseline: str) -> Features:
-    return lambda images: {baseline: BASELINES[baseline](images)}
-
-
-def _scored(features: Features, stimuli: Stimuli, seed: int) -> pd.DataFrame:
+def _scored(features: Features, stimuli: Stimuli) -> pd.DataFrame:
     intact, others = _mean(features, stimuli.intact()), _mean(features, stimuli.others())
     directions = {layer: intact[layer] - others[layer] for layer in intact}
-    choosing = _wins(features, directions, stimuli.pairs(stimuli.aside, "moved"))
-    best = max(choosing, key=lambda layer: choosing[layer].mean())
+    choosing = pd.Series(_wins(features, directions, stimuli.pairs(stimuli.aside, ["moved"]))).map(np.mean)
+    best = set(choosing.groupby(level=0).idxmax())
     people = stimuli.scored.identity.to_numpy()
-    wins = {each: _wins(features, directions, stimuli.pairs(stimuli.scored, each)) for each in PLACEMENTS}
     rows = [
-        (layer, placement, *share_with_interval(wins[placement][layer], people), layer == best)
-        for layer in directions
-        for placement in PLACEMENTS
+        (*layer, placement, *share_with_interval(wins[index :: len(PLACEMENTS)], people), layer in best)
+        for layer, wins in _wins(features, directions, stimuli.pairs(stimuli.scored, PLACEMENTS)).items()
+        for index, placement in enumerate(PLACEMENTS)
     ]
-    table = pd.DataFrame(rows, columns=["layer", "placement", "paired_accuracy", "low", "high", "best"])
+    table = pd.DataFrame(rows, columns=[*Arrangement.keys, "paired_accuracy", "low", "high", "best"])
     return table.assign(images=len(people), people=len(set(people)))
 
 
-def _mean(features: Features, batches: Iterable[Tensor]) -> dict[str, Tensor]:
-    sums: dict[str, Any] = defaultdict(float)
+def _mean(features: Features, batches: Iterable[Tensor]) -> dict[Layer, Tensor]:
+    sums: dict[Layer, Any] = defaultdict(float)
     count = 0
     for images in batches:
         count += len(images)
@@ -170,13 +172,13 @@ def _mean(features: Features, batches: Iterable[Tensor]) -> dict[str, Tensor]:
     return {layer: total / count for layer, total in sums.items()}
 
 
-def _wins(features: Features, directions: Mapping[str, Tensor], batches: Iterable[Tensor]) -> dict[str, np.ndarray]:
+def _wins(features: Features, directions: Mapping[Layer, Tensor], batches: Iterable[Tensor]) -> dict[Layer, np.ndarray]:
     """For each pair, 1 if the right image lies further along the direction, 0 if the wrong one does, or else ½."""
-    wins: dict[str, list[float]] = defaultdict(list)
+    wins: dict[Layer, list[float]] = defaultdict(list)
     for images in batches:
         for layer, values in features(images).items():
             right, wrong = in_float64(values).unflatten(0, (-1, 2)).unbind(1)
-            lead, rounding = (right - wrong) @ directions[layer], TIE * right.abs() @ directions[layer].abs()
+            lead, rounding = (right - wrong) @ directions[layer], TIE * (right.abs() @ directions[layer].abs())
             wins[layer] += ((1 + lead.sign() * (lead.abs() > rounding)) / 2).tolist()
     return {layer: np.array(each) for layer, each in wins.items()}
 

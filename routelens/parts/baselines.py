@@ -31,7 +31,18 @@ def template(images: Tensor) -> Tensor:
 
 def patches(images: Tensor) -> Tensor:
     """The mean response to each of some random 3×3 filters, which keeps nothing of where things are."""
-    return torch.cat([conv2d(each / 128 - 1, _filters()).relu_().mean((2, 3)) for each in images.split(2)])
+    windows = (images.shape[2] - 2) * (images.shape[3] - 2)
+    crops = (_without_plain_border(each) for each in images.split(2))
+    return torch.cat([conv2d(each / 128 - 1, _filters()).relu_().sum((2, 3)) for each in crops]) / windows
+
+
+def _without_plain_border(images: Tensor) -> Tensor:
+    """The filters give 0 on one colour, and most of an image of tiles is grey."""
+    differs = (images != images[..., :1, :1]).flatten(0, 1).numpy().any(0)
+    rows, columns = (np.flatnonzero(differs.any(axis)) for axis in (1, 0))
+    if not len(rows):
+        return images
+    return images[..., max(rows[0] - 2, 0) : rows[-1] + 3, max(columns[0] - 2, 0) : columns[-1] + 3]
 
 
 @cache

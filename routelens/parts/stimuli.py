@@ -81,10 +81,10 @@ class Stimuli:
     def others(self) -> Iterator[Tensor]:
         return _batches((resize(read_image(path), SIDE, SIDE) for path in self.other_files), self.batch_size)
 
-    def pairs(self, objects: pd.DataFrame, placement: str) -> Iterator[Tensor]:
-        """Batches in which each right image is followed by its wrong one."""
-        rows = track(objects.itertuples(), f"Scoring {placement} tiles", len(objects))
-        images = (image for row in rows for image in self._stimuli(row)[placement])
+    def pairs(self, objects: pd.DataFrame, placements: Sequence[str]) -> Iterator[Tensor]:
+        """Batches in which each right image is followed by its wrong one. An object has a pair for each placement."""
+        made = map(self._stimuli, track(objects.itertuples(), "Scoring tiles", len(objects)))
+        images = (image for pairs in made for placement in placements for image in pairs[placement])
         return _batches(images, self.batch_size + self.batch_size % 2)
 
     def sheet(self) -> Image.Image:

@@ -41,14 +41,21 @@ class Layout:
         """For each placement, the right and the wrong image, [2, row, column, channel]."""
         tiles = [framed[y : y + self.tile, x : x + self.tile] for x, y in self.corners]
         wrong = self._permutation(random)
-        room = MARGIN - self.corners.min(0), SIDE - MARGIN - self.tile - self.corners.max(0)
-        least, most = np.clip(room, -FARTHEST, FARTHEST)
-        shift = random.integers(least, most, endpoint=True)
+        shift = self._shift(random)
         pairs = {placement: np.full((2, SIDE, SIDE, 3), GREY, np.uint8) for placement in PLACEMENTS}
         for pair, corners in zip(pairs.values(), (self.corners, self.corners + shift), strict=True):
             for place, (x, y) in enumerate(corners):
                 pair[:, y : y + self.tile, x : x + self.tile] = tiles[place], tiles[wrong[place]]
         return pairs
+
+    def _shift(self, random: np.random.Generator) -> np.ndarray:
+        """At least half a tile along one axis. After less, a template would still find each part in its place."""
+        room = MARGIN - self.corners.min(0), SIDE - MARGIN - self.tile - self.corners.max(0)
+        least, most = limits = np.clip(room, -FARTHEST, FARTHEST)
+        while True:
+            shift = random.integers(least, most, endpoint=True)
+            if abs(shift).max() >= min(self.tile / 2, abs(limits).max()):
+                return shift
 
     def _permutation(self, random: np.random.Generator) -> np.ndarray:
         """As many tiles as possible go to the place of another kind of part."""

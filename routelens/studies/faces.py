@@ -41,6 +41,8 @@ def face_metrics(model: Network, swapped: Path, limit: int | None) -> dict[str, 
     intact = table[table.control == "intact"].set_index("measure")
     row, lengths = intact.loc["score"], {"intact_length": intact.control_mean["length"]} if len(intact) > 1 else {}
     scores = {"intact": row.control_mean, "swapped": row.swapped_mean, "fall": 100 * row.fall, "auroc": row.auroc}
+    in_place = table[(table.control == "in_place") & (table.measure == "score")].control_mean.item()
+    scores["fall_in_place"] = 100 * (1 - in_place / row.control_mean)
     return scores | lengths | {"template": row.template_auroc, "patches": row.patches_auroc}
 
 

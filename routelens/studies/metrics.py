@@ -54,12 +54,13 @@ METRICS = {
     "intact": Metric("face score, intact"),
     "swapped": Metric("face score, swapped"),
     "fall": Metric("fall on swapped faces (%)"),
+    "fall_in_place": Metric("fall with the parts pasted back in place (%)"),
     "auroc": Metric("AUROC, intact over swapped"),
     "template": Metric("AUROC of a template"),
     "patches": Metric("AUROC of local patches"),
     "intact_length": Metric("face capsule's length, intact"),
 }
-FACE_METRICS = {"intact", "swapped", "fall", "auroc", "template", "patches", "intact_length"}
+FACE_METRICS = {"intact", "swapped", "fall", "fall_in_place", "auroc", "template", "patches", "intact_length"}
 
 
 def find_metric(name: str) -> Metric:

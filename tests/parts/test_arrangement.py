@@ -15,6 +15,7 @@ from routelens.analyses.compositionality import against_baselines
 from routelens.capture.features import LayerFeatures, pooled
 from routelens.capture.opening import adapter_for
 from routelens.errors import InputError
+from routelens.parts import baselines
 from routelens.parts.photo import Recipe
 from routelens.parts.statistics import share_with_interval
 from routelens.parts.swap import Box
@@ -98,7 +99,17 @@ def test_both_images_share_every_pixel_and_stay_inside_a_crop(seed):
         assert ((right != GREY) == (wrong != GREY)).all() and (right != wrong).any()
         assert (right[MARGIN:-MARGIN, MARGIN:-MARGIN] != GREY).sum() == 3 * len(layout.parts) * layout.tile**2
     shown = pairs["fixed"][0] != GREY
+    shift = np.argwhere(pairs["moved"][0] != GREY)[0] - np.argwhere(shown)[0]
+    assert layout.tile / 2 <= abs(shift).max() <= 32
     assert (pairs["fixed"][0][shown] == framed[shown]).all()
+
+
+@pytest.mark.parametrize("place", [np.s_[:0, :0], np.s_[9:14, 3:20], np.s_[:2, 25:], np.s_[-1:, -1:], np.s_[:, :]])
+def test_skipping_a_plain_border_changes_no_response(place):
+    images = torch.full((3, 3, 20, 30), 90, dtype=torch.uint8)
+    images[(1, slice(None), *place)].random_()
+    expected = nn.functional.conv2d(images / 128 - 1, baselines._filters()).relu().mean((2, 3))
+    torch.testing.assert_close(baselines.patches(images), expected)
 
 
 def test_two_parts_of_one_kind_make_no_arrangement():
