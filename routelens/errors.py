@@ -1,15 +1,18 @@
-"""The two ways a job can end early. The command line prints either as one line."""
+"""The errors that routelens raises. The command line prints each as one line."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """Something that the user gave cannot be used (exit status 2)."""
+    """Something that you gave cannot be used. The message says why, and a command exits with status 2."""
 
 
 class NotApplicable(InputError):
-    """An analysis cannot be done on this model and data, as accuracy cannot without labels. A report leaves it out."""
+    """An analysis does not suit this model or data, as accuracy does not suit data without labels.
+
+    It is an `InputError`. A report, or `analyze(skip=True)`, leaves the analysis out and gives the reason.
+    """
 
 
 class NotFinite(InputError):
@@ -17,7 +20,7 @@ class NotFinite(InputError):
 
 
 class JobError(RuntimeError):
-    """The input was sound but the job could not finish (exit status 1)."""
+    """The input was sound, but the job could not finish, as when training reaches NaN. A command exits with 1."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

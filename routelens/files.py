@@ -65,7 +65,7 @@ def sole_writer(path: Path, *, wait: bool = False) -> Iterator[None]:
 
 @contextmanager
 def blamed_on(path: Path, hidden: Path) -> Iterator[None]:
-    """A full disk names no file, and a read-only folder one that the user has never heard of."""
+    """Make an `OSError` name `path`, where it would name no file or only our `hidden` temporary one."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Saving a command's files to a folder so that they replace an earlier set whole, and destroy none of it."""
+"""Saving a set of result files together, so that they replace the earlier set whole and that set is kept."""
 
 import filecmp
 import json
@@ -62,7 +62,7 @@ class Saving:
         self.written = [_move(self.staging / name, self.folder / name) for name in new]
 
     def _listed(self) -> list[str]:
-        """A folder may come from elsewhere, so names that lead out of it are passed over."""
+        """The files last saved under this name. Names that lead out of the folder are ignored, for safety."""
         with suppress(OSError, ValueError, TypeError):
             names = json.loads(self.listing.read_bytes())
             return [name for name in names if (self.folder / name).resolve().is_relative_to(self.folder.resolve())]

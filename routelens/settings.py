@@ -23,6 +23,8 @@ def setting(default: Any, help: str, *, low: float = 0, high: float = math.inf, 
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of a training run. `routelens train --help` explains each one."""
+
     arch: str = setting(
         "capsnet",
         "Architecture: capsnet, capsnet-small, caps1, caps2, caps3, face-caps1, face-caps2, resnet34-caps, "
@@ -32,15 +34,24 @@ class Settings:
     model_arg: dict[str, Any] = setting(
         {}, "An argument of your own model's constructor, as NAME=VALUE. May be repeated."
     )
-    stem: str = setting("resnet34", "Feature extractor of resnet34-caps.", choices="resnet34 two-layer small")
-    capsule_layers: int = setting(1, "Routed layers of resnet34-caps.", low=1, high=64)
+    stem: str = setting(
+        "resnet34", "The feature extractor that resnet34-caps starts with.", choices="resnet34 two-layer small"
+    )
+    capsule_layers: int = setting(1, "Number of routed layers in resnet34-caps.", low=1, high=64)
     regroup: bool = setting(False, "Group the neurons of resnet34-caps into capsules in an arbitrary order.")
     unsquashed: bool = setting(False, "Do not squash the capsules that resnet34-caps gives to its first routed layer.")
-    weight_std: float | None = setting(None, "Initial scale of resnet34-caps' vote weights; 0.1, or 0.5 under em.")
+    weight_std: float | None = setting(
+        None, "Initial scale of the vote weights in resnet34-caps. By default 0.1, or 0.5 with the router em."
+    )
     decoder: bool = setting(False, "Add the decoder and its reconstruction loss.")
-    class_gain: float = setting(0.1, "Initial scale of the votes for the classes, in the face models; P1 has 1.")
+    class_gain: float = setting(
+        0.1, "Initial scale of the votes for the classes in the face models. Venkataraman et al. use 1."
+    )
     readout: str = setting(
-        "own", "What scene-caps reads presence from: the router's activation, or its links.", choices="own common"
+        "own",
+        "How scene-caps decides that an object is present: from the router's own activation (own), or from the links "
+        "in the same way for every router (common).",
+        choices="own common",
     )
     init_from: str | None = setting(None, "Start from the weights of this checkpoint, wherever they fit.")
 
@@ -51,21 +62,36 @@ class Settings:
     )
     iters: int = setting(3, "Routing iterations.", low=1, high=MAX_ITERATIONS)
     router_option: dict[str, Any] = setting({}, "An option of the router, as NAME=VALUE. May be repeated.")
-    links: str = setting("routed", "Replace the router's links by a baseline.", choices="routed uniform random")
-    link_scale: float | None = setting(None, "Mean link of a baseline; 1 / outputs if not given.")
-    detach_links: bool = setting(False, "Let no gradient flow through the links; calibrated's default.")
+    links: str = setting(
+        "routed",
+        "Use the router's links (coupling coefficients), or fixed uniform or random ones as a baseline.",
+        choices="routed uniform random",
+    )
+    link_scale: float | None = setting(
+        None, "Mean size of uniform or random links. By default, 1 / the number of outputs."
+    )
+    detach_links: bool = setting(
+        False, "Let no gradient flow through the links. This is the default for the router calibrated."
+    )
 
     data: str = setting(
         "sample",
-        "sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, scenes, scene-images, "
-        "multi-mnist, or a path. The options of generated data follow its name, as in scenes:objects=7,noise=0.1.",
+        "Data: sample, mnist, mnist-rotated, mnist-translated, fashion-mnist, cifar10, smallnorb, scenes, "
+        "scene-images, multi-mnist, or a path. The options of generated data follow its name, as in "
+        "scenes:objects=7,noise=0.1.",
     )
-    limit: int | None = setting(None, "Train on only this many images.", low=2)
+    limit: int | None = setting(None, "Train on only this many examples.", low=2)
     validation: float = setting(
-        0.0, "Hold out this share of the training images, and leave the test split unread.", high=0.9
+        0.0,
+        "Hold out this share of the training examples to score the run on. The test split is then not read.",
+        high=0.9,
     )
     size: int | None = setting(None, "Side of the network's input, in pixels.", low=1, high=MAX_SIZE)
-    fit: str = setting("resize", "Resize images to that side, or pad and crop them.", choices="resize window")
+    fit: str = setting(
+        "resize",
+        "Bring images to --size by resizing them (resize), or by padding and cropping them (window).",
+        choices="resize window",
+    )
     mean: list[float] = setting([], "Mean of each channel, for normalising; measured if not given.", low=-math.inf)
     std: list[float] = setting([], "Standard deviation of each channel; measured if not given.", low=1e-6)
     flip: bool = setting(False, "Flip half of the training images.")
@@ -77,24 +103,33 @@ class Settings:
 
     loss: str = setting(
         "auto",
-        "Task loss; auto is margin for capsule lengths and cross-entropy for logits, binary if labels are several.",
+        "The loss of the task. auto is the margin loss for capsule lengths, and cross-entropy for logits (binary, if "
+        "an example may have several labels).",
         choices="auto margin cross-entropy softmax-margin p1-cnn-margin",
     )
     reconstruction_weight: float = setting(0.0005, "Weight of the decoder's squared error.")
-    entropy_weight: float = setting(0.0, "Weight w of the entropy loss H, at its highest.")
+    entropy_weight: float = setting(
+        0.0, "Final weight w of the entropy loss H, which pushes each child towards one parent."
+    )
     entropy_schedule: str = setting(
         "ramp",
-        "Raise w from 0 at every step, or at every epoch, or hold it.",
+        "Raise the entropy weight from 0 at every step (ramp) or every epoch (staircase), or hold it (constant).",
         choices="ramp staircase constant",
     )
     plain_share: float = setting(0.4, "Share of the run that has no entropy loss, before a ramp starts.", high=0.99)
-    ramp_epochs: int | None = setting(None, "Epochs that the rise takes; the rest of the run if not given.", low=1)
-    entropy_mix: str = setting("blend", "blend: (1 - w) task + w H. add: task + w H.", choices="blend add")
-    entropy_reduction: str = setting("mean", "Average H over the batch, or sum it as P1 did.", choices="mean sum")
+    ramp_epochs: int | None = setting(
+        None, "Epochs over which the entropy weight rises. By default, the rest of the run.", low=1
+    )
+    entropy_mix: str = setting(
+        "blend", "The total loss is (1 - w) task + w H with blend, and task + w H with add.", choices="blend add"
+    )
+    entropy_reduction: str = setting(
+        "mean", "Average the entropy loss over the batch, or sum it as Venkataraman et al. do.", choices="mean sum"
+    )
 
-    epochs: int = setting(10, "Passes over the training images.", low=1, high=MAX_STEPS)
+    epochs: int = setting(10, "Passes over the training data.", low=1, high=MAX_STEPS)
     steps: int | None = setting(None, "Train for this many steps, in place of --epochs.", low=1, high=MAX_STEPS)
-    batch_size: int = setting(64, "Images in a step, over all processes.", low=2)
+    batch_size: int = setting(64, "Examples in a step, counted over all processes.", low=2)
     optimizer: str = setting("adam", "Optimiser.", choices="adam sgd")
     lr: float = setting(1e-3, "Learning rate.")
     lr_schedule: str = setting(
@@ -106,20 +141,27 @@ class Settings:
     lr_drops: list[int] = setting([], "Epochs, counted from 0, at which the rate falls tenfold.")
     momentum: float = setting(0.0, "Momentum of SGD.", high=1)
     weight_decay: float = setting(0.0, "L2 penalty.")
-    clip: float | None = setting(None, "Largest gradient norm, or 0 for no limit; the router's own if not given.")
-    seed: int = setting(0, "Seed of the weights, the order of images and their augmentation.", high=2**32 - 1)
+    clip: float | None = setting(
+        None, "Clip the gradient to this norm; 0 means no limit. By default, the router chooses."
+    )
+    seed: int = setting(0, "Seed of the weights, the order of the examples and their augmentation.", high=2**32 - 1)
     precision: str = setting(
         "auto",
-        "Precision outside routing; auto is bfloat16 on a GPU that has it, and fastest is on such a CPU too.",
+        "Precision of everything but routing. auto uses bfloat16 on a GPU that supports it, and fastest also uses it "
+        "on a CPU that does.",
         choices="auto fastest float32 bfloat16",
     )
     compile: str = setting("auto", "Compile the step; auto does so for long runs on a GPU.", choices="auto on off")
 
     record_every: int | None = setting(None, "Steps between rows of the history; one epoch if not given.", low=1)
-    record_limit: int | None = setting(None, "Test on only this many images, except in the last row.", low=1)
-    record: list[str] = setting([], "Analyses to add to the history. Those that a plugin registers always are.")
+    record_limit: int | None = setting(
+        None, "Score each row of the history on only this many examples. The last row uses all.", low=1
+    )
+    record: list[str] = setting([], "Analyses to add to the history. Those that a plugin registers are always added.")
     keep_checkpoints: bool = setting(False, "Keep a checkpoint at step 0 and at each row of the history.")
-    record_agreement: bool = setting(False, "Record the four shares of `agreement` in the history, and draw them.")
+    record_agreement: bool = setting(
+        False, "Record and draw how often the vote sum and the links each pick the right class (Paik et al., Figure 1)."
+    )
 
 
 FIELDS = {each.name: each for each in fields(Settings)}
@@ -140,7 +182,7 @@ def with_iters(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` under their field names, each of the right type and in range."""
+    """Check the type and range of each of the `values`, and return them under their field names."""
     result: dict[str, Any] = {}
     for key, value in with_iters(values).items():
         name = key.replace("-", "_")

@@ -24,7 +24,7 @@ INSTALLED = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)  # code that is no
 
 
 def import_file(path: Path) -> ModuleType:
-    """Run it anew. Its imports work as they do for a script beside it, or in the current folder, or in its package."""
+    """Run a Python file afresh. It may import from beside it, from the current folder, or from its package."""
     path = path.resolve()
     root = path.parent
     while root != root.parent and (root.parent / "__init__.py").exists():
@@ -51,6 +51,7 @@ def import_file(path: Path) -> ModuleType:
 
 
 def names_code(text: str) -> bool:
+    """Whether `text` has the form FILE.py:name."""
     return text.rpartition(":")[0].endswith(".py")
 
 
@@ -71,7 +72,7 @@ def short_name(text: str) -> str:
 
 
 def find_name(text: str) -> Any:
-    """What FILE.py:name names. The file is imported, so its `if __name__ == "__main__"` part does not run."""
+    """The class or function that FILE.py:name names. The file's `if __name__ == "__main__"` part does not run."""
     path, (file, _, name) = source_file(text), text.rpartition(":")
     with blaming(f"{file} could not be imported"), redirect_stdout(sys.stderr):
         names = vars(_imported(path, path.stat().st_mtime_ns))
@@ -83,12 +84,12 @@ def find_name(text: str) -> Any:
 
 @cache
 def _imported(path: Path, changed: int) -> ModuleType:
-    """Once, though several options may name the file."""
+    """Import a file only once until it is `changed`, since several options may name it."""
     return import_file(path)
 
 
 def construct(made: Any, name: str, arguments: Mapping[str, Any]) -> Any:
-    """The model that a user's class or function makes of the `arguments`, or a model that is made already."""
+    """Call a user's class or function with the `arguments`, and return the model. A ready model is passed through."""
     from torch import nn  # late: the command line starts without it
 
     advice = "give its arguments as --model-arg NAME=VALUE"
@@ -107,14 +108,17 @@ def run_plugins(paths: Iterable[Path]) -> None:
 
 @contextmanager
 def blaming(what: str, advice: str = "", quote_ours: bool = False) -> Iterator[None]:
-    """An error in the user's code becomes one line that says where. Our own messages pass, unless `quote_ours`."""
+    """Turn an error in the user's code into one line that says where it happened.
+
+    Our own errors pass through unchanged, unless `quote_ours` is set.
+    """
     try:
         yield
     except (Exception, SystemExit) as error:
         if isinstance(error, JobError) or (isinstance(error, InputError) and not quote_ours):
             raise
         ending = f"; {advice}" if advice else ""
-        raise InputError(f"{what}{_place(error)}: {type(error).__name__}: {first_line(error)}{ending}") from error
+        raise InputError(f"{what}{_described(error)}{ending}") from error
 
 
 @contextmanager
@@ -127,17 +131,22 @@ def blaming_plugins(what: str) -> Iterator[None]:
     except Exception as error:
         if not _place(error):
             raise
-        raise InputError(f"{what}{_place(error)}: {type(error).__name__}: {first_line(error)}") from error
+        raise InputError(f"{what}{_described(error)}") from error
+
+
+def _described(error: BaseException) -> str:
+    return f"{_place(error)}: {type(error).__name__}: {first_line(error)}"
 
 
 def _place(error: BaseException) -> str:
+    """Names the last line of the user's own code that the error passed through. It is empty if there is none."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [each for each in frames if not each.filename.startswith((*INSTALLED, "<frozen", "pandas/"))]
     return f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
 
 
 def source_digest(files: Iterable[Path]) -> str:
-    """Changes with those Python files, and with any of the user's own that they import, at whatever depth."""
+    """A digest of those Python files, and of all the user's own files that they import, however indirectly."""
     waiting, texts = [file.resolve() for file in files], {}
     while waiting:
         if (file := waiting.pop()) not in texts:
@@ -153,7 +162,7 @@ def files_of(kind: type) -> list[Path]:
 
 
 def _imported_files(file: Path, text: bytes) -> Iterator[Path]:
-    """They are read from the text, so that an import inside a function counts before it has run."""
+    """The user's files that `file` imports. They are read from its `text`, so imports inside functions count."""
     with suppress(SyntaxError):  # whoever runs the file will be told
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import | ast.ImportFrom):

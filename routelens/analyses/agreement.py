@@ -15,6 +15,7 @@ from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.figures import draw_saved
 from routelens.analyses.runner import analyze
 from routelens.analyses.sums import Sums
+from routelens.analyses.words import counted
 from routelens.capture.adapter import BEFORE_ROUTING, LINKS, OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -42,10 +43,10 @@ SHARES = {
 
 @register_analysis("agreement")
 class Agreement(Analysis):
-    """The class before routing against the class that the links point to.
+    """Does routing change the model's answer? (Paik et al., Figure 1)
 
-    Two classifiers are read from the last routed layer. One takes the class capsule that is most active before any
-    routing, and the other the class that receives the largest sum of links.
+    Two predictions are read from the last routed layer. One is the class capsule that is most active before any
+    routing. The other is the class that receives the largest sum of links (coupling coefficients).
     """
 
     title = "Before and after routing"
@@ -53,18 +54,18 @@ class Agreement(Analysis):
     keys = ("iterations",)
     columns = {
         "images": "",
-        "both": "share of images that both get right",
-        "initial_only": "only the capsules before routing",
-        "link_only": "only the links",
-        "neither": "",
-        "changed": "share whose class routing changes",
-        "corrected": "from wrong to right",
-        "spoiled": "from right to wrong",
+        "both": "share of examples on which both predictions are right",
+        "initial_only": "share on which only the capsules before routing are right",
+        "link_only": "share on which only the links are right",
+        "neither": "share on which both are wrong",
+        "changed": "share whose predicted class is changed by routing",
+        "corrected": "share changed from wrong to right",
+        "spoiled": "share changed from right to wrong",
     }
     headline = ("changed", "corrected", "spoiled")
 
     def __init__(self, every_image: bool = False) -> None:
-        """With `every_image`, the further table lists all images, and not only those whose class routing changes."""
+        """The details list the examples whose class routing changes, or with `every_image` all examples."""
         self.every_image = every_image
         self.listed: list[pd.DataFrame] = []
         self.counts = Sums()
@@ -93,9 +94,11 @@ class Agreement(Analysis):
     def summary(self, table: pd.DataFrame) -> str:
         last = table.iloc[-1]
         return (
-            f"Before routing, the class capsules get {last.both + last.initial_only:.1%} of images right, and "
-            f"the links alone {last.both + last.link_only:.1%}; routing changes the class of {last.changed:.1%}, "
-            f"correcting {last.corrected:.1%} and spoiling {last.spoiled:.1%}."
+            f"Before any routing, the most active class capsule is right for {last.both + last.initial_only:.1%} of "
+            "the examples. The class that receives the largest sum of links is right for "
+            f"{last.both + last.link_only:.1%}. With {counted(last.iterations, 'iteration')}, routing changes the "
+            f"predicted class of {last.changed:.1%}: {last.corrected:.1%} go from wrong to right, and "
+            f"{last.spoiled:.1%} from right to wrong."
         )
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
@@ -108,7 +111,7 @@ class Agreement(Analysis):
         values = table.iloc[0][list(SHARES)]
         bars = axes.barh(list(SHARES.values()), values, color=list(map(colour, range(4))))
         axes.bar_label(bars, [f"{share:.2%}" for share in values], padding=2, fontsize="small")
-        axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], xlabel="share of images")
+        axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], xlabel="share of examples")
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.invert_yaxis()
 
@@ -118,7 +121,7 @@ def _answers(batch: CapturedBatch) -> dict[str, np.ndarray]:
     labels = batch.required_labels()
     name, layer = [*batch.trace.items()][-1]
     if layer.vote_sums is None:
-        raise NotApplicable(f"agreement needs a vote from each input for each class, and layer {name} showed none")
+        raise NotApplicable(f"agreement needs a vote from each input for each class, and layer {name!r} showed none")
     # Where the outputs are not squashed, their lengths mean nothing, and the model's own answer stands in.
     routed = batch.scores if layer.activations is None else layer.activations
     outputs, scores = layer.links[-1].shape[-1], routed
@@ -133,7 +136,10 @@ def _answers(batch: CapturedBatch) -> dict[str, np.ndarray]:
     if torch.allclose(strengths.gather(-1, answer), strengths.amax(-1, keepdim=True), rtol=1e-6, atol=0):
         routed = scores  # logits tell apart what their sigmoids round to a tie
     else:
-        batch.model.note("Agreement goes by the class capsules' activations, which this model's own answers do not.")
+        batch.model.note(
+            "Agreement takes the most active class capsule as the answer, but this model's own scores pick "
+            "another class."
+        )
     initial = length(layer.vote_sums) if layer.first_scores is None else layer.first_scores
     found = {"initial": initial, "link": layer.links[-1].sum(-2), "routed": routed}
     known = {"image": batch.examples, "label": label_names(labels, outputs)}
@@ -141,7 +147,7 @@ def _answers(batch: CapturedBatch) -> dict[str, np.ndarray]:
 
 
 def winners(scores: Tensor, labels: Tensor | None = None) -> np.ndarray:
-    """The best class of [batch, *positions, classes], or as many as there are `labels`. A tie is no answer."""
+    """The best class in `scores` [batch, *positions, classes], or the best few with several `labels`. A tie is -1."""
     scores = best_position(scores)
     tied = torch.isclose(scores, scores.amax(-1, keepdim=True), rtol=1e-6, atol=0)
     several = labels is not None and labels.ndim > 1
@@ -152,27 +158,51 @@ def winners(scores: Tensor, labels: Tensor | None = None) -> np.ndarray:
 def agreement(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """How often the class capsules before routing, and the links, each pick the right class.
+    """How often the class capsules before routing, and the links, each pick the right class (Paik et al., Figure 1).
 
-    The arguments are those of `analyze`.
+    The arguments are those of `analyze`. The batches need labels, and the last routed layer must route to the classes.
+
+    Returns a DataFrame with a row for each iteration count. `both`, `initial_only`, `link_only` and `neither` are the
+    shares of examples that each of the two predictions gets right. `changed` is the share whose class routing changes,
+    of which `corrected` become right and `spoiled` become wrong (both as shares of all examples).
     """
     return analyze(model, batches, "agreement", iters, by=by, **options)["agreement"].table
 
 
 def agreement_by_image(model: Model, batches: Any = None, iters: Counts = None, **options: Any) -> pd.DataFrame:
-    """Each image's label, and its class before routing, by the links, and after routing (-1: a tie)."""
+    """The predictions behind `agreement`, for each example.
+
+    The arguments are those of `analyze`.
+
+    Returns a DataFrame with each example's `label`, and its class before routing (`initial`), by the links (`link`) and
+    after routing (`routed`). A tie between classes is -1.
+    """
     results = analyze(model, batches, "agreement", iters, every_image=True, **options)
     return results["agreement"].details["agreement_changed"]
 
 
 def plot_agreement(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Bars for one iteration count, or lines for a sweep. Stacked tables get a panel each."""
+    """Draw a table from `agreement`: bars for one iteration count, or lines for several.
+
+    - `table`: the table, or several joined with `pd.concat`, which get a panel each.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     return draw_saved(Agreement(), table, caption, figure)
 
 
 @figure_style()
 def plot_agreement_history(history: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Paik et al.'s Figure 1, from the history of a run with `record_agreement`."""
+    """Draw the four shares of `agreement` against the epoch, as in Figure 1 of Paik et al.
+
+    - `history`: the history of a run that was trained with `record_agreement`.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     _lines(history, "epoch", figure := canvas(figure, COLUMN_WIDTH, 2.6))
     add_caption(figure, caption)
     return figure
@@ -185,6 +215,6 @@ def _lines(table: pd.DataFrame, along: str, figure: AnyFigure) -> None:
     # Three of the shares end near 1%, where a linear axis would lay them on top of each other.
     axes.set_yscale("symlog", linthresh=0.001, linscale=0.4)
     axes.set_yticks([0, 0.001, 0.01, 0.1, 1], ["0", "0.1%", "1%", "10%", "100%"])
-    axes.set(xlabel=along, ylabel="share of images", ylim=(-0.0002, 1.4))
+    axes.set(xlabel=along, ylabel="share of examples", ylim=(-0.0002, 1.4))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=along == "iterations", steps=[1, 2, 5, 10]))
     figure.legend(loc="outside lower center", ncols=2)

@@ -19,19 +19,20 @@ from routelens.errors import InputError, unknown
 
 
 class Analysis:
-    """Gathers something from each batch, and gives it as a table. Only `update` and `table` must be written.
+    """The base class of analyses. An analysis gathers something from each batch, and gives it as a table.
 
-    Each iteration count and each group gets an instance of its own, so an analysis need not know of either.
-    The keywords of `__init__` are its options, and the class's docstring introduces it in the report.
+    A subclass must define `update` and `table`. The other methods are optional. Each iteration count and each group
+    gets an instance of its own, so an analysis need not know about either. The keywords of `__init__` are its options,
+    and the class's docstring introduces it in the report.
     """
 
     name: ClassVar[str] = ""  # set by `register_analysis`
     title: ClassVar[str] = ""  # its heading in the report
-    file_name: ClassVar[str] = ""  # of its table and figure, if not its name
+    file_name: ClassVar[str] = ""  # the name of its saved table and figure; by default, `name`
     # What it reads of a batch. With "links" alone, only the last two steps are kept, and a sweep may be much faster.
     needs: ClassVar[Set[str]] = {LINKS, STEPS, OUTPUTS}
     keys: ClassVar[tuple[str, ...]] = ("layer", "iterations")  # the columns that name a row
-    columns: ClassVar[Mapping[str, str]] = {}  # those to print and show beside the keys, each with its meaning
+    columns: ClassVar[Mapping[str, str]] = {}  # the columns to show beside the keys, each with its meaning
     headline: ClassVar[tuple[str, ...]] = ()  # the columns to compare groups by and to record in training
     sweeps: ClassVar[bool] = False  # its command runs 1 to 10 iterations unless told otherwise
     one_count: ClassVar[bool] = False  # it takes one iteration count at a time
@@ -43,50 +44,50 @@ class Analysis:
 
     @classmethod
     def wants_reference(cls, options: Mapping[str, Any]) -> bool:
-        """Whether a command should give it the option `reference`: batches of other images than those scored."""
+        """Whether a command should pass the option `reference`: batches of examples that are not among those scored."""
         return "reference" in option_names(cls)
 
     def start(self, model: Adapter, iterations: int | None) -> None:
-        """Called once, before any batch and before the instance is copied for each count and group."""
+        """Prepare for a run. It is called once, before the instance is copied for each iteration count and group."""
 
     def blank(self) -> Self:
-        """A copy for one iteration count and group."""
+        """Return a copy of this instance, to gather one iteration count and group."""
         return deepcopy(self)
 
     def update(self, batch: CapturedBatch) -> None:
-        """Take in one batch: `batch.trace`, `batch.labels`, `batch.scores`. Raise `NotApplicable` if it cannot be."""
+        """Take in one `CapturedBatch`. Raise `NotApplicable` if the analysis does not suit the model or the data."""
         raise InputError(f"{type(self).__name__} must define update()")
 
     def merge(self, other: Self) -> None:
-        """Take in what `other` has gathered from other batches."""
+        """Add what the instance `other` has gathered from other batches."""
         raise InputError(f"{type(self).__name__} defines no merge(), so its partial results cannot be merged")
 
     def table(self) -> pd.DataFrame:
-        """The result so far. The runner adds the columns of the iteration count and the group."""
+        """Return the result so far. Columns for the iteration count and the group are added to it afterwards."""
         raise InputError(f"{type(self).__name__} must define table()")
 
     def details(self) -> dict[str, pd.DataFrame]:
-        """Further tables, by the name of their file."""
+        """Return further tables to save, each under the name of its file."""
         return {}
 
     def texts(self) -> dict[str, str]:
-        """Further files to save, by their name."""
+        """Return further text files to save, each under its name."""
         return {}
 
     def overview(self, table: pd.DataFrame) -> pd.DataFrame:
-        """`table` without what is too fine to print."""
+        """Return a shorter form of `table` for printing. By default, that is the whole table."""
         return table
 
     def summary(self, table: pd.DataFrame) -> str:
-        """What the table of one group says, in a sentence."""
+        """Return a sentence or two that say what the `table` of one group shows."""
         return ""
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
-        """Width and height in inches."""
+        """Return the width and height of the figure, in inches."""
         return COLUMN_WIDTH, 2.4
 
     def drawn_table(self, table: pd.DataFrame, details: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-        """What `plot` is given, for a figure that shows the `details` too."""
+        """Return the table to give to `plot`. Define this if the figure also shows the `details`."""
         return table
 
     def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
@@ -103,7 +104,11 @@ A = TypeVar("A", bound=type[Analysis])
 
 
 def register_analysis(name: str) -> Callable[[A], A]:
-    """Class decorator: make an `Analysis` usable by `name` in `analyze`, commands, reports, studies and training."""
+    """Return a class decorator that registers a subclass of `Analysis`.
+
+    - `name`: letters, digits and hyphens, such as `"largest-link"`. `analyze`, the command line, reports, studies and
+      training then know the analysis by this name.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name):
         raise InputError(f'an analysis needs a name of letters, digits and hyphens, as in "largest-link", not {name!r}')
 
@@ -120,7 +125,7 @@ def register_analysis(name: str) -> Callable[[A], A]:
 
 
 def analysis_names() -> list[str]:
-    """The built-in analyses, and then those that a user has registered."""
+    """Return the names of the built-in analyses, followed by those that you have registered."""
     return [*built_in_analyses(), *users_analyses()]
 
 
@@ -141,7 +146,7 @@ def option_names(analysis: type[Analysis]) -> list[str]:
 
 
 def with_options(analysis: type[Analysis], options: Mapping[str, Any]) -> Analysis:
-    """An instance, with those of the `options` that it takes."""
+    """Make an instance of `analysis`, giving it only the `options` that it takes."""
     taken = {name: value for name, value in options.items() if name in option_names(analysis)}
     try:
         inspect.signature(analysis).bind(**taken)

@@ -13,7 +13,7 @@ class Entry(NamedTuple):
 
 @cache
 def built_in_analyses() -> dict[str, Entry]:
-    """Every class in this folder that stands under `@register_analysis("name")`, by that name."""
+    """The module and docstring of each class in this folder that has `@register_analysis("name")`, by that name."""
     found = {}
     for path in sorted(Path(__file__).parent.glob("*.py")):
         text = path.read_text(encoding="utf-8")

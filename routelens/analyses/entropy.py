@@ -11,7 +11,7 @@ from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.figures import draw_saved
 from routelens.analyses.runner import analyze
 from routelens.analyses.sums import SumsByLayer, over_examples, taking_part
-from routelens.analyses.words import worded
+from routelens.analyses.words import counted, worded
 from routelens.capture.adapter import LINKS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -31,16 +31,18 @@ LABELS = {"entropy": "normalised entropy", "information": "input-parent informat
 
 @register_analysis("entropy")
 class Entropy(Analysis):
-    """Routing entropy by layer, beside input-parent information.
+    """How undecided is each capsule about its parent? (Venkataraman et al.)
 
-    Entropy is how undecided each child is about its parent. Low entropy with no information is fixed wiring.
+    Entropy measures the spread of a child's links (coupling coefficients) over its parents. Information measures how
+    much the choice of parent depends on the example. Low entropy without information is fixed wiring: the same links
+    for every example.
     """
 
     title = "Entropy"
     needs = frozenset([LINKS])
     columns = {
-        "entropy": "of a child's links, from 0 (one parent) to 1 (uniform)",
-        "information": "mutual information of image and parent, on the same scale",
+        "entropy": "spread of a child's links, from 0 (one parent) to 1 (uniform)",
+        "information": "mutual information between the example and a child's parent, on the same scale",
         "entropy_sum": "entropy summed over layers",
     }
     headline = ("entropy", "information")
@@ -50,11 +52,11 @@ class Entropy(Analysis):
 
     def update(self, batch: CapturedBatch) -> None:
         for name, layer in batch.trace.items():
-            p, counted = shares(layer.links[-1]), taking_part(layer.links[-1])
+            p, included = shares(layer.links[-1]), taking_part(layer.links[-1])
             entropies = entropy_of_shares(p)
-            if counted is not None:
-                p, entropies = p * counted, entropies * counted[..., 0]
-            inputs = entropies.numel() if counted is None else counted.sum()
+            if included is not None:
+                p, entropies = p * included, entropies * included[..., 0]
+            inputs = entropies.numel() if included is None else included.sum()
             # Positions stay apart. Pooling them would count fixed spatial wiring as a response to the input.
             sums = {"entropy": in_float64(entropies).sum(), "shares": over_examples(p, layer)}
             self.layers[name].add(**sums, inputs=inputs)
@@ -75,16 +77,20 @@ class Entropy(Analysis):
     def summary(self, table: pd.DataFrame) -> str:
         run = table[table.iterations == table.iterations.max()] if table.layer.duplicated().any() else table
         if run.iterations.max() == 1 and run.entropy.min() > 1 - 1e-6:
-            return "With one iteration the links stay uniform, at entropy 1: no routing took place."
+            return "With one iteration the links stay uniform, at entropy 1, so no routing took place."
         over = f" on average over {len(run)} layers" if len(run) > 1 else ""
         fall, information = 1 - run.entropy.mean(), run.information.mean()
         source = (
-            f"{min(information / fall, 1):.0%} of the fall from 1 comes from links that vary between images"
+            f"Of the drop from 1, {min(information / fall, 1):.0%} comes from links that vary between examples, and "
+            "the rest from links that are the same for all."
             if fall >= 0.01
-            else "the links are all but uniform"
+            else "The links are almost uniform."
         )
-        when = "The" if self.layer_kind == "experts" else f"At iteration {run.iterations.max()} the"
-        said = f"{when} entropy is {run.entropy.mean():.3f}{over} (1 is uniform, 0 is one parent each), and {source}."
+        when = "The" if self.layer_kind == "experts" else f"With {counted(run.iterations.max(), 'iteration')}, the"
+        said = (
+            f"{when} entropy of the links (coupling coefficients) is {run.entropy.mean():.3f}{over}, where 1 is "
+            f"uniform and 0 is one parent for each child. {source}"
+        )
         return worded(said, self.layer_kind)
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
@@ -106,7 +112,7 @@ class Entropy(Analysis):
             axes.bar_label(bars, fmt="%.3f", padding=2, fontsize="small")
         axes.set_yticks(places, [literal(layer) for layer in table.layer])
         axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 6), ylabel="layer")
-        axes.set_xlabel(f"nats / ln J\n(entropy summed: {table.entropy_sum.iloc[0]:.3f})")
+        axes.set_xlabel(f"1 is the entropy of uniform links\n(summed over layers: {table.entropy_sum.iloc[0]:.3f})")
         axes.invert_yaxis()
         figure.legend(loc="outside lower center", ncols=2, columnspacing=1)
 
@@ -114,13 +120,24 @@ class Entropy(Analysis):
 def entropy(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """Normalised entropy and input-parent information, one row for each layer and iteration count.
+    """How undecided each child is about its parent, and how much its choice depends on the example.
 
     The arguments are those of `analyze`.
+
+    Returns a DataFrame with a row for each layer and iteration count. `entropy` runs from 0 (one parent for each child)
+    to 1 (uniform links). `information` is the part of the drop from 1 that depends on the example. `entropy_sum` is the
+    entropy summed over the layers.
     """
     return analyze(model, batches, "entropy", iters, by=by, **options)["entropy"].table
 
 
 def plot_entropy(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Lines for a sweep, or bars by layer for one count. Stacked tables get a panel each."""
+    """Draw a table from `entropy`: bars by layer for one iteration count, or lines for several.
+
+    - `table`: the table, or several joined with `pd.concat`, which get a panel each.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     return draw_saved(Entropy(), table, caption, figure)

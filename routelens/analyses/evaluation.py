@@ -11,6 +11,7 @@ from torch import Tensor
 
 from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.runner import analyze
+from routelens.analyses.words import counted
 from routelens.capture.adapter import OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -19,7 +20,7 @@ from routelens.iterations import Counts
 
 @register_analysis("evaluate")
 class Accuracy(Analysis):
-    """The share of examples that the model gets wholly right."""
+    """The share of examples that the model gets right. An example with several labels needs all of them right."""
 
     title = "Accuracy"
     file_name = "evaluation"
@@ -47,8 +48,9 @@ class Accuracy(Analysis):
 
     def summary(self, table: pd.DataFrame) -> str:
         last = table.iloc[-1]
+        when = f" with {counted(last.iterations, 'iteration')}" if len(table) > 1 else ""
         return (
-            f"Accuracy is {last.accuracy:.1%} on {last.images:,.0f} images "
+            f"Accuracy is {last.accuracy:.1%} on {counted(last.images, 'example')}{when} "
             f"(95% interval {last.accuracy_low:.1%} to {last.accuracy_high:.1%})."
         )
 
@@ -71,21 +73,24 @@ class ClassScores(Analysis):
         self.batches.append((batch.examples, batch.predictions, batch.scores.cpu().double()))
 
     def table(self) -> pd.DataFrame:
-        """A column for each class's score, named by its number."""
+        """A row for each example. The column of each class's score is named by the class's number."""
         examples, predictions, scores = (np.concatenate(each) for each in zip(*self.batches, strict=True))
         return pd.DataFrame(scores).assign(example=examples, prediction=predictions).sort_values("example")
 
     @staticmethod
     def matrix(table: pd.DataFrame) -> Tensor:
-        """The scores [example, classes] in its table."""
+        """The scores in `table`, as a tensor [example, classes]."""
         return torch.tensor(table.drop(columns=["iterations", "example", "prediction"]).to_numpy())
 
 
 def evaluate(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """Accuracy with Wilson's 95% interval, one row for each iteration count.
+    """Measure the model's accuracy.
 
-    The arguments are those of `analyze`.
+    The arguments are those of `analyze`. The batches need labels.
+
+    Returns a DataFrame with a row for each iteration count: the number of examples (`images`), the `accuracy`, and the
+    ends of Wilson's 95% interval for it (`accuracy_low`, `accuracy_high`).
     """
     return analyze(model, batches, "evaluate", iters, by=by, **options)["evaluate"].table

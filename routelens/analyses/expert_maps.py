@@ -19,7 +19,7 @@ def size_of_maps(maps: dict[str, pd.DataFrame]) -> tuple[float, float]:
 def draw_maps(
     maps: dict[str, pd.DataFrame], figure: AnyFigure, label: str, lowest: float | None = None, digits: str = "z.0f"
 ) -> None:
-    """Each table [layer, expert] under its title, all on one scale of colours."""
+    """Draw each table [layer, expert] of `maps` under its title, all on one scale of colours."""
     import seaborn  # late: a second of imports that most figures do not need
 
     every = pd.concat(maps.values()).stack().fillna(0)
@@ -46,7 +46,7 @@ def _grid(maps: dict[str, pd.DataFrame]) -> tuple[int, int]:
 
 
 def _shortened(names: list[str]) -> tuple[str, list[str]]:
-    """What the names share at both ends, as in model.layers.*.mlp.gate, and what is left of each."""
+    """The pattern that the names share, such as model.layers.*.mlp.gate, and the part of each that * stands for."""
     parts = [str(name).split(".") for name in names]
     start, end = _common_start(parts), _common_start([each[::-1] for each in parts])[::-1]
     if not (start or end) or len(start) + len(end) >= min(map(len, parts)):

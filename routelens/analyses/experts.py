@@ -24,25 +24,26 @@ from routelens.errors import NotApplicable
 from routelens.iterations import Counts
 
 MOST_MAPS = 6  # groups that are drawn
-IDLE = 0.1  # of the even share
+IDLE = 0.1  # An expert is idle below this fraction of an even share.
 
 
 @register_analysis("experts")
 class Experts(Analysis):
-    """The load of each expert, dropped tokens and co-activation.
+    """How evenly does a mixture of experts use its experts?
 
-    An expert's load is its share of the layer's assignments of tokens to experts. Where every expert runs on every
-    token, it is its share of the weights. Load that differs between groups of tokens is specialisation.
+    An expert's load is its share of all the assignments of tokens to experts in its layer. Where every expert runs on
+    every token, the load is its share of the gate's weights. An expert is specialised if its load differs between
+    groups of tokens.
     """
 
     title = "Experts"
     needs = frozenset([LINKS])
     keys = ("layer", "expert")
     columns = {
-        "tokens": "without padding",
+        "tokens": "number of tokens, without padding",
         "experts_per_token": "",
-        "imbalance": "the largest load divided by the even share",
-        "idle": "experts with less than a tenth of the even share",
+        "imbalance": "the largest load, as a multiple of an even share",
+        "idle": "number of experts with less than a tenth of an even share",
         "dropped": "share of tokens that reached no expert",
     }
     headline = ("imbalance", "idle", "dropped")
@@ -97,13 +98,15 @@ class Experts(Analysis):
             return _specialisation(table, by)
         layers, worst = self.overview(table), table.sort_values(["imbalance", "load"], ascending=False).iloc[0]
         parts = [
-            f"The load is least even in layer {worst.layer}, where expert {worst.expert} takes {worst.load:.1%}, "
-            f"or {worst.imbalance:.2f} times the even share.",
-            f"Idle experts: {layers.idle.sum():,} of {len(table):,}.",
+            f"The load is least even in layer '{worst.layer}', where expert {worst.expert} takes {worst.load:.1%}, "
+            f"or {worst.imbalance:.2f} times an even share.",
+            f"Idle experts, with under a tenth of an even share: {layers.idle.sum():,} of {len(table):,}.",
         ]
         most = layers.loc[layers.dropped.idxmax()]
         dropped = (
-            f"Layer {most.layer} drops {most.dropped:.1%} of its tokens." if most.dropped else "No token is dropped."
+            f"In layer '{most.layer}', {most.dropped:.1%} of the tokens reach no expert."
+            if most.dropped
+            else "No token is dropped."
         )
         return " ".join([*parts, dropped])
 
@@ -117,15 +120,26 @@ class Experts(Analysis):
 def experts(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """The load of each layer's experts, and its dropped tokens. With `by`, those within each group of tokens.
+    """Measure how a mixture of experts spreads its tokens over the experts.
 
-    The arguments are those of `analyze`.
+    The arguments are those of `analyze`. With `by`, the load is measured within each group of tokens.
+
+    Returns a DataFrame with a row for each layer and expert. `load` is the expert's share of the assignments, so a
+    layer's loads sum to 1. `imbalance` is the layer's largest load as a multiple of an even share, `idle` counts its
+    experts with under a tenth of an even share, and `dropped` is the share of its tokens that reach no expert.
     """
     return analyze(model, batches, "experts", iters, by=by, **options)["experts"].table
 
 
 def plot_experts(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """A heat map of the load, layer by expert, for each group. Stacked tables get a panel each."""
+    """Draw a table from `experts` as a heat map of the load by layer and expert, one for each group.
+
+    - `table`: the table, or several joined with `pd.concat`, which get a panel each.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     return draw_saved(Experts(), table, caption, figure)
 
 
@@ -152,14 +166,15 @@ def _at_highest_count(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _group_column(table: pd.DataFrame) -> str | None:
-    """The runner puts it first."""
+    """The column that `by=` added, if any. The runner puts it before `layer`."""
     return None if table.columns[0] == "layer" else table.columns[0]
 
 
 def excess_load(table: pd.DataFrame) -> pd.Series:
-    """For each row, the load above that of all groups. A layer's sum is what would have to move to make them alike.
+    """How far each row's load lies above the mean of all groups, weighted by the group's share of the tokens.
 
-    Groups count by their tokens, so that a rare one, whose load is noisy, does not decide.
+    Summed over a layer, it is the load that would have to move to make the groups alike. The weights keep a rare group,
+    whose load is noisy, from deciding the result.
     """
     each = [table.layer, table.expert]
     share = table.tokens / table.tokens.groupby(each).transform("sum")
@@ -175,14 +190,15 @@ def _specialisation(table: pd.DataFrame, by: str) -> str:
     rest = table[(table.layer == row.layer) & (table.expert == row.expert) & (table[by] != row[by])]
     others = np.average(rest.load, weights=rest.tokens)
     return (
-        f"Experts specialise most by {by} in layer {row.layer}, where {moved.max():.1%} of the load would have to move "
+        f"Experts specialise most by {by} in layer '{row.layer}', where {moved.max():.1%} of the load would "
+        "have to move "
         f"to make the {table[by].nunique():,} groups alike. There, expert {row.expert} takes {row.load:.1%} of the "
-        f"load of {by} {row[by]}, and {others:z.1%} of the others'."
+        f"load of {by} {row[by]}, and {others:z.1%} of the load of the other groups."
     )
 
 
 def _maps(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Under its title, the load in percent of each of the largest groups."""
+    """A table [layer, expert] of the load in percent for each of the largest groups, by its title."""
     table = _at_highest_count(table)
     groups = {"": table}
     if by := _group_column(table):

@@ -18,9 +18,10 @@ from routelens.models.wrapping import named_modules
 
 @register_analysis("gradients")
 class Gradients(Analysis):
-    """The gradient that reaches each routed layer.
+    """How large a gradient reaches each routed layer?
 
-    It is the norm of the gradient of the mean cross-entropy, with respect to the weights of the layer.
+    This is the norm of the gradient of the mean cross-entropy with respect to the layer's weights. A layer with a very
+    small one will hardly learn.
     """
 
     title = "Gradients"
@@ -29,7 +30,7 @@ class Gradients(Analysis):
     in_report = False
 
     def __init__(self, first: int | None = None) -> None:
-        """With `first`, only that many examples are used, since a backward pass costs more than any other look."""
+        """`first` limits the number of examples, since a backward pass costs more than the other analyses."""
         self.left, self.layers = first, SumsByLayer()
 
     def start(self, model: Adapter, iterations: int | None) -> None:
@@ -64,11 +65,11 @@ class Gradients(Analysis):
 
     def summary(self, table: pd.DataFrame) -> str:
         least = table.loc[table.gradient.fillna(0).idxmin()]
-        return f"The smallest gradient is {least.gradient:.2g}, in layer {least.layer}."
+        return f"The smallest gradient is {least.gradient:.2g}, in layer '{least.layer}'."
 
 
 def _weights_of(model: nn.Module, layer: str) -> list[nn.Parameter]:
-    """Those that are trained in the module that routes, or else in the nearest module around it that has any."""
+    """The trainable weights of the module that routes, or else of the nearest enclosing module that has any."""
     modules, path = dict(named_modules(model)), layer.partition("#")[0].split(".")
     around = (modules.get(".".join(path[:length])) for length in range(len(path), -1, -1))
     trained = ([x for x in module.parameters() if x.requires_grad] for module in around if module is not None)

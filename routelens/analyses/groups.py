@@ -16,7 +16,7 @@ BY_LABEL, BY_CORRECT, BY_EXAMPLE = GROUPINGS = "label", "correct", "example"
 
 
 def split(run: CapturedBatch, by: str | None) -> Iterator[tuple[Any, CapturedBatch]]:
-    """Each group with its examples or tokens, in as many parts as they have lengths."""
+    """Yield each group's name with its part of the batch. A group comes in several parts if its lengths differ."""
     if by is None:
         yield from ((None, part) for part in run.parts())
         return
@@ -35,7 +35,7 @@ def _values(run: CapturedBatch, by: str) -> np.ndarray:
     if by not in fields and by != BY_LABEL:
         raise unknown("grouping", by, [*GROUPINGS, *fields])
     if (values := fields.get(by, fields.get(FILE) if labels is None else labels)) is None:
-        raise NotApplicable('by="label" needs labels: give batches of (images, labels)')
+        raise NotApplicable('by="label" needs labels: give batches of (inputs, labels)')
     by_token = isinstance(values, Tensor) and values.ndim == 2 and _has_tokens(run, values.shape[1])
     if (
         by == BY_LABEL

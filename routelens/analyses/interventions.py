@@ -36,14 +36,16 @@ Z = NormalDist().inv_cdf(0.975)
 class Interventions(Analysis):
     """Does routing matter? Replace the links, and measure what changes.
 
-    The trained model is run with other links, and not retrained. Identity: its own, as a control. Uniform:
-    1 / parents. Matched: uniform, scaled to give the layer its usual mean activation. Random: uniform times a draw from
-    0.8 to 1.2. Frozen: the mean links of other images. Shuffled: the links of one other image. Hardened: each child's
-    strongest parent alone, in the last sum.
+    The trained model is run with other links (coupling coefficients), and is not retrained. "identity" puts its own
+    links back, as a control. "uniform" gives every parent the same link. "matched" scales uniform links so that the
+    layer keeps its usual mean activation. "random" multiplies each uniform link by a draw from 0.8 to 1.2. "frozen"
+    uses the mean links of other examples. "shuffled" uses the links of one other example. "hardened" keeps only each
+    child's strongest parent in the last iteration.
 
-    A sparse gate is overruled, and not retrained. Identity: its own choice, as a control. Uniform: equal weights on the
-    chosen experts. Random: the same weights on random experts. Shuffled: the experts and weights of another token.
-    Hardened: the strongest expert alone. Removed, on request: one expert is left out.
+    A sparse gate's choice of experts is overruled, and the model is not retrained. "identity" puts its own choice back,
+    as a control. "uniform" gives the chosen experts equal weights. "random" gives the same weights to random experts.
+    "shuffled" uses the experts and weights of another token. "hardened" keeps only the strongest expert. "removed",
+    which runs only on request, leaves one expert out.
     """
 
     title = "Does routing matter?"
@@ -51,17 +53,17 @@ class Interventions(Analysis):
     needs = frozenset([LINKS, OUTPUTS, RERUNS])
     keys = ("layer", "intervention")
     columns = {
-        "accuracy": "with the links replaced",
-        "change": "in accuracy, on the same images",
-        "change_low": "lower end of its paired 95% interval",
-        "change_high": "upper end",
+        "accuracy": "accuracy with the links replaced",
+        "change": "change in accuracy, on the same examples",
+        "change_low": "lower end of the change's 95% interval",
+        "change_high": "upper end of that interval",
         "flipped": "share of predictions that change",
-        "score_change": "an image's largest change in a class score, on average",
-        "loss": "in nats a token, with the links replaced",
-        "loss_change": "on the same tokens",
-        "loss_change_low": "lower end of its 95% interval",
-        "loss_change_high": "upper end",
-        "kl": "KL divergence of the new predictions from the model's own, in nats a token",
+        "score_change": "an example's largest change in a class score, on average",
+        "loss": "loss with the links replaced, in nats per token",
+        "loss_change": "change in the loss, on the same tokens",
+        "loss_change_low": "lower end of the change's 95% interval",
+        "loss_change_high": "upper end of that interval",
+        "kl": "KL divergence of the new predictions from the model's own, in nats per token",
         "output_change": "length of the change in the output, divided by that of the output",
     }
     headline = ("loss_change", "kl", "flipped", "change", "output_change")
@@ -75,10 +77,7 @@ class Interventions(Analysis):
         seed: int = 0,
         experts: int | Iterable[int] | None = None,
     ) -> None:
-        """`reference` is batches of other images than those scored. Without it, the kinds that need it are left out.
-
-        `experts` are removed from each gate, one at a time. The kind "removed" alone does that to all of them.
-        """
+        """The options are described under `intervene`."""
         self.experts = _listed(experts)
         self.kinds = _checked_kinds(_listed([*_listed(kinds), *[REMOVED] * bool(self.experts)]), reference is not None)
         self.reference, self.layers, self.seed = reference, _listed(layers), seed
@@ -103,7 +102,7 @@ class Interventions(Analysis):
 
     @property
     def about(self) -> str:
-        """For the report: the paragraph above that fits the model."""
+        """The paragraph of the class's docstring that fits the model, for the report."""
         _, capsules, sparse_gates = inspect.cleandoc(Interventions.__doc__ or "").split("\n\n")
         return sparse_gates if self.on_sparse_gates else worded(capsules, self.layer_kind)
 
@@ -139,7 +138,7 @@ class Interventions(Analysis):
         return {"interventions_flipped": examples.query("after != before")} if "image" in examples else {}
 
     def summary(self, table: pd.DataFrame) -> str:
-        """Reads the rows of the whole model, which come first, and names the layer that matters most."""
+        """Describe the rows of the whole model, which come first, and name the layer that matters most."""
         outcome, removed = no_classes.outcome_of(table), table.intervention.str.startswith(REMOVED)
         rows = table[(table.layer == table.layer.iloc[0]) & ~removed].set_index("intervention")
         control, rows = rows.loc["identity"], rows.drop("identity")
@@ -149,9 +148,9 @@ class Interventions(Analysis):
         if len(rows) and outcome:
             parts.append(no_classes.in_words(rows, outcome, meanings))
             if len(harmed := no_classes.harmed(by_layer, outcome)):
-                parts.append(f"Alone, layer {harmed.layer.iloc[-1]} matters most.")
+                parts.append(f"Changed one at a time, layer '{harmed.layer.iloc[-1]}' matters most.")
             elif len(by_layer):
-                parts.append("No layer alone is shown to matter.")
+                parts.append("Changed one at a time, no layer is shown to matter.")
         elif len(rows):
             parts += _in_words(rows, by_layer, meanings)
         if removed.any():
@@ -160,8 +159,10 @@ class Interventions(Analysis):
             counted = "" if outcome else ", and count as wrong"
             parts.append(f"Some scores are not finite under {', '.join(broken)} links{counted}.")
         if control.get("flipped", 0) > 0:
-            parts.append(f"Beware: {control.flipped:.1%} of predictions flip with no change to the links at all.")
-        return " ".join(parts) or "Only the control could be run."
+            parts.append(
+                f"Beware: {control.flipped:.1%} of predictions flip even when the model's own links are put back."
+            )
+        return " ".join(parts) or "Only the control, which puts the model's own links back, could be run."
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
         return drawing.size(table)
@@ -171,25 +172,45 @@ class Interventions(Analysis):
 
 
 def intervene(model: Model, batches: Any, reference: Any = None, **options: Any) -> pd.DataFrame:
-    """One row for each layer and intervention, after those of the whole model.
+    """Test whether a trained model needs its routing: replace its links, and measure what changes.
 
-    `reference` is batches of other images. `kinds=`, `layers=` and `experts=` choose what is replaced, and by what.
-    The other arguments are those of `analyze`.
+    - `model`, `batches`: as for `analyze`.
+    - `reference`: batches of other examples, such as training data. The kinds `"matched"`, `"frozen"` and, for
+      capsules, `"shuffled"` need them, and are left out without them.
+    - `kinds=`: any of `"uniform"`, `"matched"`, `"random"`, `"frozen"`, `"shuffled"` and `"hardened"`; by default, all
+      that apply. `"removed"` leaves out each expert of a gate in turn.
+    - `layers=`: the names of the routed layers to change; by default, all.
+    - `experts=`: the numbers of the experts to remove, one at a time.
+    - Other keywords go to `analyze`.
+
+    Returns a DataFrame with a row for each layer and intervention. The rows that change all the layers together come
+    first. For a classifier, `change` is the change in accuracy, `change_low` and `change_high` are its 95% interval,
+    and `flipped` is the share of predictions that change. A model without classes gets `loss_change`, `kl` or
+    `output_change` instead.
     """
     return analyze(model, batches, "intervene", reference=reference, **options)["intervene"].table
 
 
 def intervene_by_image(model: Model, batches: Any, reference: Any = None, **options: Any) -> pd.DataFrame:
-    """Each image's class before and after each intervention (-1: its scores were not finite).
+    """The results behind `intervene`, for each example. It takes the same arguments.
 
-    For a model with no classes, the sums behind the table, for each example.
+    Returns a DataFrame with a row for each example, layer and intervention. `before` and `after` are the predicted
+    classes, and -1 means that the scores were not finite. For a model without classes, the columns are each example's
+    sums over its tokens.
     """
     parts = analyze(model, batches, "intervene", reference=reference, **options)["intervene"].parts.values()
     return pd.concat([part.by_image() for part in parts if isinstance(part, Interventions)], ignore_index=True)
 
 
 def plot_interventions(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """A point for each layer and intervention, with the change's 95% interval. Stacked tables get a panel each."""
+    """Draw a table from `intervene`: a point for each layer and intervention, with its 95% interval.
+
+    - `table`: the table, or several joined with `pd.concat`, which get a panel each.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     return draw_saved(Interventions(), table, caption, figure)
 
 
@@ -239,13 +260,13 @@ def _accuracies(run: pd.DataFrame) -> dict[str, float]:
 
 
 def _first_example(whole: CapturedBatch, rows: Tensor) -> Batch:
-    """Of those `rows`, without its padding."""
+    """The first of those `rows` of the batch, without its padding."""
     real = whole.data.real_tokens
     return whole.data.take(rows[:1], None if real is None else real[rows[:1]])
 
 
 def _in_words(rows: pd.DataFrame, by_layer: pd.DataFrame, meanings: Mapping[str, str]) -> Iterator[str]:
-    """For a model with classes. Uniform links take away a capsule's choice, but not that of a sparse gate."""
+    """The summary of a classifier. It quotes the kind that takes routing away: uniform, or for sparse gates random."""
     telling = "random" if meanings else "uniform"
     kind = telling if telling in rows.index else rows.index[0]
     yield f"Without retraining, {meanings.get(kind, f'{kind} links')} {_effect(rows.loc[kind])}."
@@ -253,9 +274,9 @@ def _in_words(rows: pd.DataFrame, by_layer: pd.DataFrame, meanings: Mapping[str,
     if by_layer.score_change.max() > 0:
         most = by_layer.sort_values(["flipped", "score_change"]).iloc[-1]
         yield (
-            f"Alone, layer {most.layer} flips the most: {most.flipped:.1%}."
+            f"Changed one at a time, layer '{most.layer}' flips the most predictions: {most.flipped:.1%}."
             if most.flipped
-            else f"No layer alone flips any, and layer {most.layer} moves the scores most."
+            else f"Changed one at a time, no layer flips a prediction, and layer '{most.layer}' moves the scores most."
         )
     if kind == "uniform" and not meanings and rows.change.notna().all():
         yield _reading(rows)
@@ -267,19 +288,19 @@ def _most_missed(removed: pd.DataFrame, outcome: str | None) -> str:
     else:
         missed = removed[removed.flipped > 0].sort_values(["flipped", "score_change"])
     if missed.empty:
-        return "None of the removed experts is shown to be missed."
+        return "Removing any one of these experts does no measurable harm."
     most = missed.iloc[-1]
     effect = f"{most.get('flipped', 0):.1%} of predictions flip"
     if outcome:
         effect = f"the {no_classes.OUTCOMES[outcome]} is {most[outcome]:.3g}"
-    return f"Of those removed, expert {most.expert} of layer {most.layer} is missed most: {effect}."
+    return f"Removing expert {most.expert} of layer '{most.layer}' does the most harm: {effect}."
 
 
 def _effect(row: pd.Series) -> str:
     if pd.isna(row.change):
         return f"flip {row.flipped:.1%} of predictions, and move the scores by {row.score_change:.2g}"
     return (
-        f"change accuracy by {100 * row.change:+.1f} points (95% interval {100 * row.change_low:+.1f} to "
+        f"change accuracy by {100 * row.change:+.1f} percentage points (95% interval {100 * row.change_low:+.1f} to "
         f"{100 * row.change_high:+.1f}) and flip {row.flipped:.1%} of predictions"
     )
 
@@ -289,14 +310,19 @@ def _reading(rows: pd.DataFrame) -> str:
     if rows.change_low["uniform"] > 0:
         return "The model does better without its routing."
     if not hurts["uniform"]:
-        return "These images do not show that accuracy needs routing."
+        return "These examples do not show that accuracy needs routing."
     if hurts.get("matched") is False:
         return (
             f"Uniform links scaled to give the usual activations {_effect(rows.loc['matched'])}, "
             "so the loss may come from the scale of the sums and not from the choice of parents."
         )
     if hurts.get("frozen") is False:
-        return f"Links frozen at their mean {_effect(rows.loc['frozen'])}, so fixed wiring may be all that it needs."
+        return (
+            f"Links frozen at their mean {_effect(rows.loc['frozen'])}, so the model may need only fixed wiring: the "
+            "same links for every example."
+        )
     if hurts.get("frozen"):
-        return "Links frozen at their mean lose accuracy too, so the model relies on routing each image in its own way."
+        return (
+            "Links frozen at their mean lose accuracy too, so the model relies on routing each example in its own way."
+        )
     return "The model relies on its links."

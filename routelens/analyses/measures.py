@@ -50,27 +50,30 @@ PANELS = {
 
 @register_analysis("measures")
 class Measures(Analysis):
-    """T and D scores, dead capsules, routing dynamics and the steady state.
+    """Dead capsules, T and D scores, routing dynamics and the steady state.
 
-    They show which capsules respond, how much the links differ between images, and whether they reach a fixed point.
+    These show which capsules respond to the data, how much the links (coupling coefficients) differ between examples,
+    and whether the links have stopped changing by the last iteration.
     """
 
     title = "Capsules and links"
     needs = frozenset([LINKS, OUTPUTS])
     columns = {
-        "capsules": "output types times positions",
+        "capsules": "number of output capsules: types times positions",
         "t_score": "1 − entropy",
-        "d_score": "largest standard deviation of a capsule's activation over images",
-        "active": "capsules with an activation of 0.1 or more, on an average image",
+        "d_score": "largest standard deviation of a capsule's activation over the examples",
+        "active": "capsules with an activation of 0.1 or more, on an average example",
         "dead": "capsules whose activation has mean and standard deviation of at most 0.01",
-        "dyr": "standard deviation of a link over images, divided by that of evenly spread one-hot links",
+        "dyr": "routing dynamics: 0 if all examples have the same links, 1 if each picks one parent and all "
+        "parents are "
+        "picked equally often",
         "residual": "mean change of a link in the last iteration",
         "steady": "share of links that changed by at most 0.001",
     }
     headline = ("t_score", "dyr", "dead_rate")
 
     def __init__(self, active: float = 0.1, dead: float = DEAD, steady: float = 1e-3, per_link: bool = False) -> None:
-        """The first three are thresholds. With `per_link`, a further table has a row for every link."""
+        """The options are described under `measures`."""
         self.active, self.dead, self.steady, self.per_link = active, dead, steady, per_link
         self.layers, self.entropy = SumsByLayer(), Entropy()
         self.largest_residual: dict[str, float] = {}
@@ -120,7 +123,7 @@ class Measures(Analysis):
         return pd.DataFrame(rows, columns=COLUMNS)
 
     def _activity(self, sums: Sums) -> dict[str, float]:
-        """Each type at each position is one capsule."""
+        """How active the capsules are. Each type at each position counts as one capsule."""
         active, mean, dead = sums.mean("active"), sums.mean("activations"), is_dead(sums, self.dead)
         return {
             "d_score": float(sums.std("activations").max()),
@@ -152,20 +155,23 @@ class Measures(Analysis):
         if run.dead.notna().any():
             known = run[run.dead.notna()]
             worst = known.loc[known.dead_rate.idxmax()]
-            where = f", with the largest share in layer {worst.layer}" if worst.dead and len(known) > 1 else ""
+            where = f", with the largest share in layer '{worst.layer}'" if worst.dead and len(known) > 1 else ""
             parts.append(
                 f"Of {known.capsules.sum():,} routed capsules, {known.active.sum():,.1f} are active "
-                f"on an average image and {known.dead.sum():,.0f} are dead{where}."
+                f"on an average example, and {known.dead.sum():,.0f} are dead (never active){where}."
             )
         if run.dyr.notna().any():
             over = f" on average over {run.dyr.count()} layers" if run.dyr.count() > 1 else ""
-            ends = "0 is the same links for all images, 1 a free choice of one parent in each"
-            parts.append(f"Routing dynamics are {run.dyr.mean():.3f}{over} ({worded(ends, self.layer_kind)}).")
+            said = (
+                f"The links vary between examples by {run.dyr.mean():.3f}{over} (dyr: 0 if all examples have the same "
+                "links, 1 if each picks its own parent)."
+            )
+            parts.append(worded(said, self.layer_kind))
         if run.steady.notna().any():
             least = run.loc[run.steady.idxmin()]
             parts.append(
-                f"At the last step {least.steady:.1%} of the links of layer {least.layer} are steady"
-                + (", and no layer has fewer." if run.steady.count() > 1 else ".")
+                f"In the last iteration, {least.steady:.1%} of the links of layer '{least.layer}' have stopped changing"
+                + (", which is the lowest share of any layer." if run.steady.count() > 1 else ".")
             )
         return " ".join(parts) or "The layers give no activations and have one iteration, so only the T-score applies."
 
@@ -195,23 +201,41 @@ class Measures(Analysis):
 def measures(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """T and D scores, active and dead capsules, routing dynamics and the steady state, by layer and count.
+    """Count active and dead capsules, and measure how much the links vary and whether they settle.
 
-    The arguments are those of `analyze`. `active`, `dead` and `steady` are the thresholds.
+    - `model`, `batches`, `iters`, `by`: as for `analyze`.
+    - `active=0.1`: the activation from which a capsule counts as active.
+    - `dead=0.01`: a capsule is dead if the mean and standard deviation of its activation are both at most this.
+    - `steady=0.001`: a link is steady if the last iteration changed it by at most this.
+
+    Returns a DataFrame with a row for each layer and iteration count. Its main columns are `t_score` (1 minus the
+    entropy), `d_score` (the largest standard deviation of a capsule's activation), `active`, `dead`, `dyr` (how much
+    the links vary between examples) and `steady` (the share of steady links).
     """
     return analyze(model, batches, "measures", iters, by=by, **options)["measures"].table
 
 
 def plot_measures(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Lines for a sweep, or bars by layer for one count. Stacked tables get a panel each."""
+    """Draw a table from `measures`: bars by layer for one iteration count, or lines for several.
+
+    - `table`: the table, or several joined with `pd.concat`, which get a panel each.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     return draw_saved(Measures(), table, caption, figure)
 
 
 def steady_state_residual(couplings: Tensor) -> Tensor:
-    """c_ij (exp(A_ij) / Σ_k c_ik exp(A_ik) − 1), for each link at every iteration of `couplings` but the last.
+    """How far each link is from the steady state of Paik et al., which is where this is 0.
 
-    It is 0 exactly where one of the two cases of Paik et al.'s condition holds. It is also what the next step
-    adds to c_ij, so it needs no votes, and it has a meaning for any router.
+    For dynamic routing with agreements A, the residual is `c_ij (exp(A_ij) / Σ_k c_ik exp(A_ik) − 1)`. That equals the
+    change of `c_ij` in the next iteration, so it needs no votes and applies to any router.
+
+    - `couplings`: the links of successive iterations, `[iterations, ..., inputs, outputs]`.
+
+    Returns a tensor of the same shape, with one iteration fewer.
     """
     return shares(couplings).diff(dim=0)
 
@@ -222,7 +246,7 @@ def is_dead(sums: Sums, threshold: float = DEAD) -> Tensor:
 
 
 def _top(values: pd.Series) -> float:
-    """1, unless a router's activations are unbounded."""
+    """The top of an axis for these values: 1, unless a router's activations exceed it."""
     return max(1.0, values.fillna(0).max())
 
 

@@ -13,8 +13,9 @@ from routelens.routing.parent_scores import confidence, parent_accuracy
 
 @register_analysis("link-overconfidence")
 class LinkOverconfidence(Analysis):
-    """How strong each child's strongest link to a class is, less how often that class is the true one.
+    """Are the links to the classes more confident than they are right?
 
+    Overconfidence is a child's strongest link (coupling coefficient), minus how often that link goes to the true class.
     Each child's links are first scaled to sum to 1, so uniform links of any size give 0.
     """
 
@@ -29,7 +30,9 @@ class LinkOverconfidence(Analysis):
     def update(self, batch: CapturedBatch) -> None:
         links, labels = [*batch.trace.values()][-1].links[-1], batch.labels
         if labels is None or labels.ndim != 1 or links.shape[-1] != batch.scores.shape[-1]:
-            raise NotApplicable("it needs one label for each example, and a last layer that routes to the classes")
+            raise NotApplicable(
+                "link-overconfidence needs one label for each example, and a last layer that routes to the classes"
+            )
         links = links.flatten(1, -2).cpu().double()
         self.strongest += float(confidence(links).sum())
         self.right += float(parent_accuracy(links, labels.cpu()[:, None]).sum())

@@ -19,6 +19,7 @@ from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.figures import draw_saved
 from routelens.analyses.runner import analyze
 from routelens.analyses.sums import Sums, SumsByLayer, taking_part
+from routelens.analyses.words import counted
 from routelens.capture.adapter import LINKS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -45,9 +46,10 @@ PANELS = {
 
 @register_analysis("polarization")
 class Polarization(Analysis):
-    """Histograms of the links by layer and iteration count.
+    """Do the links go to 0 and 1 as routing iterates? (Paik et al., Figure 2)
 
-    They show whether the links go to 0 and 1 as routing iterates, and whether they stop moving.
+    This gives a histogram of the links (coupling coefficients) for each layer and iteration count, and measures whether
+    they have stopped moving.
     """
 
     title = "Polarization"
@@ -55,8 +57,8 @@ class Polarization(Analysis):
     keys = ("layer", "iterations", "bin_low")
     columns = {
         "near_zero": "share of links below 0.01",
-        "above_half": "share at 0.5 or more",
-        "near_one": "share at 0.99 or more",
+        "above_half": "share of links at 0.5 or more",
+        "near_one": "share of links at 0.99 or more",
         "step": "a child's largest change of a link in the last iteration, on average",
         "log_step": "the same for the logarithm of the link",
     }
@@ -70,8 +72,8 @@ class Polarization(Analysis):
         for name, layer in batch.trace.items():
             links, *previous = layer.links[:-3:-1]
             counts = _histogram(links)
-            if counts[0] and (counted := taking_part(links)) is not None:
-                links, *previous = (each[counted[..., 0]] for each in (links, *previous))
+            if counts[0] and (included := taking_part(links)) is not None:
+                links, *previous = (each[included[..., 0]] for each in (links, *previous))
                 counts = _histogram(links)
             self.layers[name].add(counts=counts, **(_movement(links, previous[0]) if previous else {}))
 
@@ -88,27 +90,28 @@ class Polarization(Analysis):
     def summary(self, table: pd.DataFrame) -> str:
         rows = self.overview(table).drop_duplicates("layer", keep="last")
         if rows.iterations.max() == 1 and ((table["count"] > 0).groupby(table.layer).sum() == 1).all():
-            return "With one iteration the links stay all alike, so no routing took place."
+            return "With one iteration the links are all equal, so no routing took place."
         last = rows.sort_values("log_step", na_position="first").iloc[-1]  # the layer that moves most
         if last.iterations == 1:
-            motion = "there is no earlier step to compare with"
+            motion = "there is no earlier iteration to compare with"
         elif last.log_step < 1e-3:
             motion = "the links have stopped moving"
         elif last.step < 1e-3 and last.above_half == 0:
             motion = "the links hardly move"
         elif last.step < 1e-3:
-            motion = "the links hardly move but their logits still grow, which is saturation and not settling"
+            motion = "the links hardly move, but only because they are saturated: their logits still grow"
         else:
-            motion = f"the links still move by {last.step:.2g} a step"
+            motion = f"the links still move by {last.step:.2g} per iteration"
         if len(rows) == 1:
             return (
-                f"At iteration {last.iterations} of layer {last.layer}, {last.near_zero:.1%} of links are near 0, "
-                f"{last.above_half:.1%} are at least 0.5 and {last.near_one:.1%} are near 1; {motion}."
+                f"With {counted(last.iterations, 'iteration')}, {last.near_zero:.1%} of the links of layer "
+                f"'{last.layer}' are near 0 (below 0.01), {last.above_half:.1%} are at least 0.5, and "
+                f"{last.near_one:.1%} are near 1 (0.99 or more). At that point {motion}."
             )
-        ends = "; ".join(f"{row.near_zero:.1%} and {row.near_one:.1%} in {row.layer}" for row in rows.itertuples())
+        ends = "; ".join(f"{row.near_zero:.1%} and {row.near_one:.1%} in '{row.layer}'" for row in rows.itertuples())
         return (
-            f"At iteration {rows.iterations.max()}, the shares of links near 0 and near 1 are {ends}. "
-            f"In layer {last.layer}, which moves most, {motion}."
+            f"With {counted(rows.iterations.max(), 'iteration')}, the shares of links near 0 (below 0.01) and near 1 "
+            f"(0.99 or more) are {ends}. In layer '{last.layer}', which moves most, {motion}."
         )
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
@@ -154,15 +157,26 @@ class Polarization(Analysis):
 def polarization(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """A histogram of the last links for each layer and iteration count, one row a bin.
+    """Make histograms of the final links, to see whether they go to 0 and 1 as routing iterates.
 
-    The arguments are those of `analyze`.
+    The arguments are those of `analyze`. Give several counts, such as `iters="1..10"`, to see the trend.
+
+    Returns a DataFrame with a row for each layer, iteration count and bin (`bin_low`, `bin_high`, `count`). Every row
+    also has its histogram's shares of links `near_zero`, `above_half` and `near_one`, and the size of the last
+    iteration's change in the links (`step`) and in their logarithms (`log_step`).
     """
     return analyze(model, batches, "polarization", iters, by=by, **options)["polarization"].table
 
 
 def plot_polarization(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Each layer's histograms, above the shares at each end and the steps. Stacked tables get a panel each."""
+    """Draw a table from `polarization`: each layer's histograms, and below them the trends over the iterations.
+
+    - `table`: the table, or several joined with `pd.concat`, which get a panel each.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     return draw_saved(Polarization(), table, caption, figure)
 
 
@@ -181,7 +195,7 @@ def _movement(links: Tensor, previous: Tensor) -> dict[str, Any]:
 
 
 def _row_maxima(values: Tensor) -> Tensor:
-    """In no particular shape. On a CPU, pooling takes a third of the time of `amax` over so short an axis."""
+    """The maxima over the last axis, in any shape. On a CPU, pooling takes a third of the time of `amax`."""
     if values.is_cpu and values.is_contiguous() and values.ndim > 2:
         return max_pool1d(values.view(-1, values.shape[-2] * values.shape[-1]), values.shape[-1])
     return values.amax(-1)

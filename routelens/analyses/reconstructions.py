@@ -26,24 +26,25 @@ SHOWN = len(OFFSETS)  # examples, so that both parts of the figure are as wide
 
 @register_analysis("reconstructions")
 class Reconstructions(Analysis):
-    """What the decoder draws from the winning class capsule, and what each dimension of that capsule encodes.
+    """What does the decoder draw from the winning class capsule, and what does each of its dimensions encode?
 
-    For the second, one dimension at a time is changed by -0.25 to 0.25, as in Sabour et al.'s Figure 4.
+    To show what a dimension encodes, it is changed by -0.25 to 0.25 while the others stay fixed, as in Figure 4 of
+    Sabour et al.
     """
 
     title = "Reconstructions"
     needs = frozenset([LINKS, OUTPUTS, POSES])
     keys = ()
-    columns = {"images": "", "squared_error": "of a pixel, on average"}
+    columns = {"images": "", "squared_error": "mean squared error of a pixel"}
     headline = ("squared_error",)
     one_count = True
     in_report = False
 
     def __init__(self, example: int = 0, decode: Decode | None = None) -> None:
-        """`example` is the place, among those shown, of the one whose pose is varied."""
+        """`example` picks which of the images shown has its pose varied, counting from 0."""
         if not isinstance(example, int) or not 0 <= example < SHOWN:
             raise InputError(
-                f"example is a place among the {SHOWN} images shown, from 0 to {SHOWN - 1}, not {example!r}"
+                f"example picks one of the {SHOWN} images shown, so it must be from 0 to {SHOWN - 1}, not {example!r}"
             )
         self.example, self.decode = example, decode
         self.images, self.error = 0, 0.0
@@ -74,7 +75,7 @@ class Reconstructions(Analysis):
 
     @property
     def sheet(self) -> Tensor:
-        """[dimension, offset, channels, rows, columns]"""
+        """The varied reconstructions of the chosen example: [dimension, offset, channels, rows, columns]."""
         return [*self.shown.values()][min(self.example, len(self.shown) - 1)][2]
 
     def table(self) -> pd.DataFrame:
@@ -85,7 +86,7 @@ class Reconstructions(Analysis):
         return {"pose_dimensions": pd.DataFrame({"dimension": range(len(change)), "pixel_change": change.tolist()})}
 
     def summary(self, table: pd.DataFrame) -> str:
-        return f"The reconstructions miss a pixel by {table.squared_error.iloc[0] ** 0.5:.3f}, as a root mean square."
+        return f"The root mean square error of a reconstructed pixel is {table.squared_error.iloc[0] ** 0.5:.3f}."
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
         return COLUMN_WIDTH, 1.2 + 0.25 * (2 + len(self.sheet))
@@ -99,7 +100,7 @@ class Reconstructions(Analysis):
 
 
 class _Decoded:
-    """One batch's `images`, at the size at which they are `drawn`."""
+    """One batch's reconstructions (`drawn`), and its `images` at the same size."""
 
     def __init__(self, batch: CapturedBatch, decode: Decode | None) -> None:
         self.model, self.data, poses = batch.model.live(), batch.data, [*batch.trace.values()][-1].poses
@@ -140,9 +141,14 @@ def _tiles(axes: Axes, images: Tensor, rows: list[str], columns: dict[int, str])
 
 
 def reconstruct(model: Model, images: Any, decode: Decode | None = None) -> Tensor:
-    """The image that the model's decoder draws for each of `images`, which may be anything that `analyze` takes.
+    """Draw each image again from its winning class capsule, with the model's decoder.
 
-    `decode(poses, classes)` stands in for a decoder that is not found, or that takes something else than masked poses.
+    - `model`: a capsule network with a decoder.
+    - `images`: one batch, or any `batches` that `analyze` takes.
+    - `decode`: a function `decode(poses, classes)` that returns images. Give it if the decoder is not found, or if it
+      takes something other than masked poses.
+
+    Returns the reconstructions as a tensor `[images, channels, rows, columns]`.
     """
     runs = adapter_for(model).live().captured(images, {None: Reconstructions.needs})
     return torch.cat([_Decoded(run, decode).drawn for run in runs])

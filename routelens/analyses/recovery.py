@@ -15,6 +15,7 @@ from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.parse.truth import is_map, links_of_pixels, true_parents
 from routelens.analyses.runner import analyze
 from routelens.analyses.sums import Sums, SumsByLayer
+from routelens.analyses.words import counted
 from routelens.capture.adapter import LINKS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -29,19 +30,20 @@ FEWEST_DRAWN = 10  # inputs in a bin of the diagram; with fewer, its accuracy is
 
 @register_analysis("recovery")
 class Recovery(Analysis):
-    """How often the links find the true parents, and whether they know when they do.
+    """Do the links find the true parents, and is their confidence justified?
 
-    Links that are probabilities lie on the diagonal of the reliability diagram. Below it they are overconfident.
+    This needs data whose true parse is known. If the links (coupling coefficients) are well-calibrated probabilities,
+    they lie on the diagonal of the plot of accuracy against confidence. Below the diagonal they are overconfident.
     """
 
     title = "Recovery of the true parse"
     needs = frozenset([LINKS])
     columns = {
-        "parent_accuracy": "share of the inputs with a parent whose strongest link goes to it",
-        "confidence": "their mean strongest link, with each input's links scaled to sum to 1",
-        "brier": "their mean squared distance from the true links, from 0 to 2",
-        "ari": "adjusted Rand index of their grouping: 1 is the true one, and 0 is chance",
-        "orphan_link": "mean strongest link of the inputs that have no parent, not scaled",
+        "parent_accuracy": "of the inputs that have a true parent, the share whose strongest link goes to it",
+        "confidence": "mean strongest link of those inputs, with each input's links scaled to sum to 1",
+        "brier": "Brier score: their mean squared distance from the true links, from 0 (best) to 2",
+        "ari": "adjusted Rand index: 1 if the inputs are grouped as they truly are, and 0 by chance",
+        "orphan_link": "mean strongest link of the inputs that have no true parent, not scaled",
     }
     headline = ("parent_accuracy", "confidence", "brier", "ari")
     sweeps = True
@@ -101,14 +103,18 @@ class Recovery(Analysis):
             last = rows.iloc[-1]
             if pd.notna(last.parent_accuracy):
                 found = (
-                    f"{last.parent_accuracy:.1%} of the inputs that have a parent link most strongly to it, "
-                    f"with a mean confidence of {last.confidence:.1%}"
+                    f"{last.parent_accuracy:.1%} of the inputs that have a true parent send their strongest link to "
+                    f"it. That strongest link is {last.confidence:.1%} of an input's total on average, which is its "
+                    "confidence"
                 )
             elif pd.notna(last.ari):
-                found = f"the grouping has an adjusted Rand index of {last.ari:.3f} (1 is the true one, 0 is chance)"
+                found = (
+                    f"the grouping of the inputs has an adjusted Rand index of {last.ari:.3f} (1 is the true "
+                    "grouping, and 0 is chance)"
+                )
             else:
                 found = "there is no true grouping to compare with"
-            sentences.append(f"In layer {layer} at iteration {last.iterations}, {found}.")
+            sentences.append(f"In layer '{layer}' with {counted(last.iterations, 'iteration')}, {found}.")
         return " ".join(sentences)
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
@@ -156,8 +162,13 @@ def adjusted_rand_index(found: Tensor, parents: Tensor) -> Tensor:
 def recovery(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """Parent accuracy, confidence, Brier score and adjusted Rand index, one row for each layer and iteration count.
+    """Compare the links with the true parents, on data whose parse is known.
 
-    `batches` is a data set that has true parents, or dicts with the key `parents`. The arguments are `analyze`'s.
+    The arguments are those of `analyze`. `batches` must be a data set with true parents, such as `load_data("scenes")`,
+    or dicts whose key `parents` gives each input's true parent, or -1 for none.
+
+    Returns a DataFrame with a row for each layer and iteration count. `parent_accuracy` is how often the strongest link
+    goes to the true parent, and `confidence` is the mean size of that strongest link. `brier` is the Brier score of the
+    links, and `ari` the adjusted Rand index of the grouping.
     """
     return analyze(model, batches, "recovery", iters, by=by, **options)["recovery"].table

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from copy import copy, deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,7 @@ from routelens.user_code import blaming_plugins
 
 
 class Finished(Analysis):
-    """The tables of one example, without the sums behind them."""
+    """The finished tables of one example. The sums behind them are dropped to save memory."""
 
     def __init__(self, analysis: Analysis) -> None:
         self._table, self._details = analysis.table(), analysis.details()
@@ -38,24 +39,29 @@ class Finished(Analysis):
 
 
 class Result:
-    """One analysis of one model on some data: its `table`, `details`, `summary`, `plot()` and `save(folder)`."""
+    """The result of one analysis of one model. `analyze` makes these.
+
+    It has a `table`, further tables in `details`, and a `summary` in words. `plot()` draws it, and `save(folder)`
+    writes it all to files.
+    """
 
     def __init__(self, name: str, analysis: Analysis, by: str | None = None) -> None:
         self.name, self.analysis, self.by = name, analysis, by
         self.file_name = analysis.file_name if name == analysis.name else name
         self.parts: dict[tuple[Any, int | None], Analysis] = {}  # by group and iteration count
-        self.steps: dict[int | None, dict[str, int]] = {}  # that each layer really made, at each count
+        self.steps: dict[int | None, dict[str, int]] = {}  # by count asked for: the iterations that each layer made
         self.model = self.data = self.caption = ""
 
     @classmethod
     def of(cls, analysis: Analysis, model: str, data: str) -> Result:
-        """Of an analysis that was fed in some other way than by the runner."""
+        """Wrap an `analysis` that gathered its data outside `analyze`, under those names of the `model` and `data`."""
         result = cls(analysis.name, analysis)
         result.parts[None, None] = analysis
         result.describe(model, data, "")
         return result
 
     def describe(self, model: str, data: str, caption: str) -> None:
+        """Set the names of the `model` and `data` for saved tables, and the `caption` for figures."""
         self.model, self.data, self.caption = model, data, caption
 
     def __repr__(self) -> str:
@@ -63,9 +69,9 @@ class Result:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        with blaming_plugins(f"the analysis {self.name} failed"):
-            table = self._stacked({key: pd.DataFrame(part.table()) for key, part in self.parts.items()})
-        return table
+        """The main table, with all iteration counts and groups."""
+        with self._blaming():
+            return self._stacked({key: pd.DataFrame(part.table()) for key, part in self.parts.items()})
 
     @cached_property
     def details(self) -> dict[str, pd.DataFrame]:
@@ -85,25 +91,30 @@ class Result:
 
     @cached_property
     def summary(self) -> str:
-        """What the table says, in a sentence."""
-        with blaming_plugins(f"the analysis {self.name} failed"):
+        """What the table shows, in a few sentences."""
+        with self._blaming():
             if self.by and not self.analysis.compares_groups:
                 return compare_in_words(self.analysis, self.table, self.by)
             # Routing that lies in the model's own forward method is named "layer".
-            return re.sub(r"\blayer layer(?![#\w]|\.\w)", "the layer", self._own_part.summary(self.table))
+            return re.sub(r"\blayer ('layer'|layer(?![#\w]|\.\w))", "the layer", self._own_part.summary(self.table))
 
     @property
     def has_figure(self) -> bool:
+        """Whether `save` draws a figure. A table of one row may have none."""
         return has_figure(self.analysis, self.table)
 
     def plot(self, caption: str | None = None, *, figure: AnyFigure | None = None) -> AnyFigure:
-        """A matplotlib figure. `figure` is one of your own, or a subfigure, to draw on."""
-        with blaming_plugins(f"the analysis {self.name} failed"):
+        """Draw the result, and return the matplotlib figure.
+
+        - `caption`: the text to put on it. By default, it names the model and the data.
+        - `figure`: a figure or subfigure to draw on, in place of a new one.
+        """
+        with self._blaming():
             table = self.table if self.by else self.analysis.drawn_table(self.table, self.details)
             return draw(self._own_part, table, self.caption if caption is None else caption, figure, self.by)
 
     def numbers(self) -> dict[str, float]:
-        """The headline columns as a flat dict, such as {"entropy/classes": 0.93}, at the highest iteration count."""
+        """Return the main numbers at the highest iteration count, as in `{"entropy/classes": 0.93}`."""
         table = self.analysis.overview(self.table)
         names = [name for name in table if name == self.by or pd.api.types.is_string_dtype(table[name])]
         if "iterations" in table and len(self.steps) > 1:
@@ -116,7 +127,7 @@ class Result:
         }
 
     def merge(self, other: Result) -> Result:
-        """The result of both sets of batches together. Neither is changed."""
+        """Return the result over the batches of both this result and `other`. Neither is changed."""
         if (type(self.analysis), self.by, self.steps.keys()) != (type(other.analysis), other.by, other.steps.keys()):
             raise InputError("only results of the same analysis, groups and iteration counts can be merged")
         merged = Result(self.name, self.analysis, self.by)
@@ -131,9 +142,11 @@ class Result:
         return merged
 
     def save(self, folder: str | Path, *, model: str = "", data: str = "", overwrite: bool = False) -> list[Path]:
-        """Write the tables as CSV, with the columns `model` and `data`, and the figure as PNG and PDF.
+        """Write the tables as CSV and the figure as PNG and PDF, and return their paths.
 
-        Other results of the same name are moved to the sub-folder `earlier`, unless `overwrite` is set.
+        - `folder`: where to write.
+        - `model`, `data`: the text of the columns of those names, in place of the names that were found.
+        - `overwrite`: delete earlier results of the same name. By default, they move to the sub-folder `earlier`.
         """
         named = copy(self)
         named.describe(model or self.model, data or self.data, self.caption)
@@ -142,7 +155,7 @@ class Result:
         return saving.written
 
     def write(self, folder: Path, figure: AnyFigure | None = None) -> None:
-        """The tables, and the `figure` if there is one."""
+        """Write the tables, and `figure` if it is given, straight into `folder`, replacing any old files."""
         for name, table in {self.file_name: self.table, **self.details}.items():
             source = {
                 column: words for column, words in [("model", self.model), ("data", self.data)] if column not in table
@@ -152,6 +165,9 @@ class Result:
             write_text(folder / name, text)
         if figure:
             save_figure(figure, folder / self.file_name)
+
+    def _blaming(self) -> AbstractContextManager[None]:
+        return blaming_plugins(f"the analysis {self.name} failed")
 
     @property
     def _own_part(self) -> Analysis:
@@ -182,9 +198,10 @@ class Result:
 
 
 class Results(dict[str, Result]):
-    """The `Result` of each analysis, by its name.
+    """What `analyze` returns: a dict that has the `Result` of each analysis under its name.
 
-    `left_out` names the analyses that did not apply, each with the reason. `notes` are worth reading with the results.
+    - `left_out`: a dict of the analyses that did not apply, each with the reason.
+    - `notes`: a list of caveats to read with the results.
     """
 
     def __init__(self, results: dict[str, Result], left_out: dict[str, str], notes: Iterable[str]) -> None:
@@ -195,12 +212,12 @@ class Results(dict[str, Result]):
         return f"<Results: {', '.join(self)}>"
 
     def merge(self, other: Results) -> Results:
-        """The results of both sets of batches together. Neither is changed."""
+        """Return the results over the batches of both these results and `other`. Neither is changed."""
         if self.keys() != other.keys():
             raise InputError("only results of the same analyses can be merged")
         merged = {name: result.merge(other[name]) for name, result in self.items()}
         return Results(merged, self.left_out | other.left_out, dict.fromkeys([*self.notes, *other.notes]))
 
     def save(self, folder: str | Path, **options: Any) -> list[Path]:
-        """`Result.save` of each."""
+        """Save every result in `folder`, and return the paths. The `options` are those of `Result.save`."""
         return [path for result in self.values() for path in result.save(folder, **options)]

@@ -40,9 +40,10 @@ Case = tuple[str, float, str]  # the change, its strength and the links
 
 @register_analysis("robustness")
 class Robustness(Analysis):
-    """Accuracy and links under a growing change of the input.
+    """Does routing help the model withstand changes of its input?
 
-    The model runs as it is, and again with uniform links. Stability is the share of inputs that keep their parent.
+    Accuracy is measured as each change grows stronger, once with the model's own links (coupling coefficients) and once
+    with uniform links. Stability is the share of a layer's inputs that keep their parent.
     """
 
     title = "Robustness"
@@ -56,7 +57,7 @@ class Robustness(Analysis):
     def __init__(
         self, changes: Sequence[str] | str = (), strengths: Sequence[float] = (), steps: int = 10, seed: int = 0
     ) -> None:
-        """`changes` default to all that apply, and `strengths` to each change's own. `steps` are those of PGD."""
+        """The options are described under `robustness`."""
         self.changes = list(dict.fromkeys([changes] if isinstance(changes, str) else changes))
         self.strengths = [strengths] if isinstance(strengths, Real) else list(strengths)
         for name in set(self.changes) - CHANGES.keys():
@@ -103,7 +104,7 @@ class Robustness(Analysis):
             yield from ((each, *attack) for each, attack in zip(strengths, attacks, strict=True))
 
     def _draws(self, examples: np.ndarray) -> list[np.random.Generator]:
-        """An example draws the same at every strength, under either links and in any batch."""
+        """A generator for each example, whose draws are the same at every strength and in any batch."""
         return [np.random.default_rng([self.seed, example]) for example in examples]
 
     def _pairs(self, batch: CapturedBatch, pixels: float) -> list[dict[str, Pairs]]:
@@ -148,7 +149,8 @@ class Robustness(Analysis):
             return ""
         hardest = means[ROUTED].idxmin()
         text = (
-            f"Accuracy is {table.accuracy.iloc[0]:.1%} on unchanged inputs. The hardest change is {hardest}, with "
+            f"Accuracy is {table.accuracy.iloc[0]:.1%} on unchanged inputs. The hardest change is {hardest}, where "
+            "accuracy is "
             f"{means[ROUTED][hardest]:.1%} on average over its strengths."
         )
         if UNIFORM not in means:
@@ -156,7 +158,10 @@ class Robustness(Analysis):
         gains = 100 * (means[ROUTED] - means[UNIFORM]).sort_values()
         ends = " to ".join(f"{gains[name]:+z.1f} points under {name}" for name in dict.fromkeys(gains.index[[0, -1]]))
         unchanged = 100 * (table.accuracy.iloc[0] - table.accuracy.iloc[1])
-        return f"{text} Against uniform links, routing gains {unchanged:+z.1f} points on unchanged inputs, and {ends}."
+        return (
+            f"{text} Compared with uniform links, routing changes accuracy by {unchanged:+z.1f} percentage points on "
+            f"unchanged inputs, and by {ends}."
+        )
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
         changes = table.change.nunique()
@@ -199,7 +204,7 @@ def _run(batch: CapturedBatch, links: str, inputs: Tensor) -> CapturedBatch:
 
 
 def _kept_parents(before: LayerTrace, after: LayerTrace, pairs: list[Pairs | None]) -> Tensor:
-    """How many inputs have the same parent, and how many had one."""
+    """Count the inputs that kept their parent, and the inputs that had one."""
     old, new = before.chosen_parents.flatten(1), after.chosen_parents.flatten(1)
     if pairs:
         places = [each or (slice(None), slice(None)) for each in pairs]
@@ -216,14 +221,27 @@ def _stability(sums: Sums) -> dict[str, float]:
 def robustness(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """Accuracy with routed and with uniform links, one row for each change of the input and each strength.
+    """Measure accuracy under growing changes of the input, with the model's own links and with uniform ones.
 
-    `changes` are any of rotation, shift, scale, shear, affine, noise, occlusion, fgsm and pgd. `strengths` replace a
-    change's usual ones, and `steps` are those of PGD. The other arguments are those of `analyze`.
+    - `model`, `batches`, `iters`, `by`: as for `analyze`. The batches need labels.
+    - `changes=`: any of `"rotation"`, `"shift"`, `"scale"`, `"shear"`, `"affine"`, `"noise"`, `"occlusion"`, `"fgsm"`
+      and `"pgd"`; by default, all that apply.
+    - `strengths=`: the strengths to try, in the unit of the change; by default, four for each change.
+    - `steps=10`: the steps of the PGD attack.
+
+    Returns a DataFrame with a row for each `change`, `strength` and kind of `links`. It gives the `accuracy` with its
+    95% interval, and the `stability`: the share of a layer's inputs that keep their parent, averaged over layers.
     """
     return analyze(model, batches, "robustness", iters, by=by, **options)["robustness"].table
 
 
 def plot_robustness(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Accuracy against the strength of each change. Stacked tables get a panel each."""
+    """Draw a table from `robustness`: accuracy against the strength of each change.
+
+    - `table`: the table, or several joined with `pd.concat`, which get a panel each.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
+    """
     return draw_saved(Robustness(), table, caption, figure)

@@ -31,17 +31,22 @@ def analyze(
     skip: bool = False,
     **options: Any,
 ) -> Results:
-    """Run several analyses from one pass over `batches`, and return a `Result` for each, by its name.
+    """Run several analyses of a model from one pass over the data.
 
-    `model` is any `nn.Module`, a saved trace, or what `capture` yields. A trace brings its own batches.
-    `batches` is a data set, a `DataLoader`, any iterable of tensors, (inputs, labels) or dicts, or one such batch.
-    `analyses` are names or instances. In a dict, its keys name the results.
-    `iters`, also called `iterations`, are the counts to run at, such as 3, "1..10" or range(1, 11).
-    `by` splits the examples into groups: "label", "correct", "example", or a key of dict batches.
-    `iters` and `by` may be dicts, which give each result its own.
-    `seed` seeds whatever the model or an analysis draws at random.
-    With `skip`, an analysis that does not apply is named in `left_out`, and is no error.
-    Each of the other `options` goes to the analyses that take it, as `dead=0.02` goes to "measures".
+    - `model`: any `nn.Module`, a saved trace, or what `capture` yields. A trace needs no `batches`.
+    - `batches`: a data set, a `DataLoader`, any iterable of batches, or one batch. A batch is a tensor, a pair
+      `(inputs, labels)`, or a dict of the model's keyword arguments.
+    - `analyses`: names from `analysis_names()`, or instances of `Analysis`. If it is a dict, its keys name the results.
+    - `iters`: the routing iteration counts to run at, such as `3`, `"1..10"` or `range(1, 11)`. By default, the model
+      runs with its own. `iterations` is another name for it.
+    - `by`: splits the examples into groups, by `"label"`, `"correct"`, `"example"`, or a key of dict batches.
+    - `seed`: seeds whatever the model or an analysis draws at random.
+    - `skip`: if true, an analysis that does not apply is listed in `left_out` and raises no error.
+    - `options`: each goes to the analyses that take it, as `dead=0.02` goes to `"measures"`.
+
+    `iters` and `by` may also be dicts, which give each result its own value.
+
+    Returns `Results`, a dict that has a `Result` under each analysis's name.
     """
     instances = instances_of(analyses, options, seed)
     keys = {name: (by.get(name) or None) if isinstance(by, Mapping) else by for name in instances}
@@ -73,7 +78,7 @@ def instances_of(analyses: Any, options: dict[str, Any], seed: int) -> dict[str,
 
 @dataclass
 class Feed:
-    """One analysis while it is being fed."""
+    """One analysis during a run: its result so far, its iteration counts, and what it needs of each batch."""
 
     result: Result
     counts: list[int | None]
@@ -109,7 +114,8 @@ class Runner:
         for name, feed in list(self.feeds.items()):
             if last is None or not feed.result.parts:
                 self._leave_out(
-                    name, NotApplicable(self.model.no_links or self.model.fixed_count or "no example counts")
+                    name,
+                    NotApplicable(self.model.no_links or self.model.fixed_count or "there are no examples to analyse"),
                 )
             else:
                 caption = self.model.caption(last, max(examples.values()))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.runner import analyze
+from routelens.analyses.words import counted
 from routelens.capture.adapter import LINKS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
@@ -34,10 +35,10 @@ class MaskedImage(NamedTuple):
 
 @register_analysis("slots")
 class SlotMasks(Analysis):
-    """Each slot's mask on the image.
+    """Which part of the image does each slot take?
 
-    A mask is the share of each token's links that goes to one slot, at the last step, drawn where the token lies in
-    the image. These are the first few images, which need not be typical.
+    A slot's mask shows the share of each token's links that goes to that slot in the last iteration, drawn where the
+    token lies in the image. The first few images are shown, and they need not be typical.
     """
 
     title = "Slots"
@@ -53,10 +54,7 @@ class SlotMasks(Analysis):
     one_count = True
 
     def __init__(self, examples: int = 4, layer: str | None = None, grid: tuple[int, int] | None = None) -> None:
-        """The first `examples` images are drawn, at `layer` or else the last that has slots.
-
-        The tokens must run row by row over a `grid` of (rows, columns), after any others, such as a class token.
-        """
+        """The options are described under `slots`."""
         if not isinstance(examples, int) or examples < 1:
             raise InputError(f"examples must be a whole number of at least 1, not {examples!r}")
         if grid is not None and (np.shape(grid) != (2,) or not all(isinstance(x, int) and x > 0 for x in grid)):
@@ -86,12 +84,12 @@ class SlotMasks(Analysis):
         # A class token and four registers are the most that a guess allows for.
         if others < 0 or (not self.grid and others > min(5, columns - 1)):
             raise NotApplicable(
-                f"the {len(tokens)} tokens of layer {name} do not fill a grid over the image; "
+                f"the {len(tokens)} tokens of layer {name!r} do not fill a grid over the image; "
                 "name it with --option grid=ROWS,COLUMNS"
             )
         if others:
             batch.model.note(
-                f"Of the {len(tokens)} tokens of layer {name}, the last {rows}x{columns} are taken to be the image's."
+                f"Of the {len(tokens)} tokens of layer {name!r}, the last {rows}x{columns} are taken to be the image's."
             )
         return tokens[others:].T.unflatten(1, (rows, columns)).numpy(force=True)
 
@@ -111,9 +109,9 @@ class SlotMasks(Analysis):
         strongest = np.mean([image.masks[self._shown].max(0).mean() for image in self.images.values()])
         slots = rows.slot.nunique()
         return (
-            f"In layer {self._shown}, {used:.1f} of {slots} slots win some part of an image, and a token gives "
-            f"{strongest:.0%} to its strongest slot (uniform is {1 / slots:.0%}), "
-            f"on average over {len(self.images)} image{'s' * (len(self.images) > 1)}."
+            f"In layer '{self._shown}', {used:.1f} of {slots} slots are the strongest somewhere in an image. A token "
+            f"gives {strongest:.0%} of its links to its strongest slot (uniform is {1 / slots:.0%}). Both are means "
+            f"over {counted(len(self.images), 'image')}."
         )
 
     @property
@@ -149,18 +147,28 @@ class SlotMasks(Analysis):
 
 
 def slots(model: Model, batches: Any = None, **options: Any) -> pd.DataFrame:
-    """The area and the centre of each slot's mask, on the first few images. The arguments are those of `analyze`."""
+    """Measure each slot's mask on the first few images, for Slot Attention and Soft MoE.
+
+    - `model`, `batches`: as for `analyze`.
+    - `examples=4`: how many images to use.
+    - `layer=`: the layer to draw and summarise; by default, the last that has slots.
+    - `grid=`: the `(rows, columns)` over which the tokens run, row by row, after any others such as a class token. By
+      default, it is guessed from the image's shape.
+
+    Returns a DataFrame with a row for each image, layer and slot: the mask's `area`, its centre (`x`, `y`), and the
+    share of tokens for which it is the strongest slot (`won`).
+    """
     return analyze(model, batches, "slots", **options)["slots"].table
 
 
 def _grid_of(tokens: int, height: int, width: int) -> tuple[int, int]:
-    """The largest of the image's shape that the tokens fill."""
+    """The largest grid with the image's proportions that the tokens can fill."""
     rows = max(1, math.isqrt(tokens * height // width))
     return rows, round(rows * width / height)
 
 
 def _pixels(image: Tensor) -> np.ndarray:
-    """An image that was normalised for the model is stretched back."""
+    """An image as [row, column, 3] for drawing. One that was normalised for the model is stretched back to 0..1."""
     image = unit_range(image).float()
     if image.min() < 0 or image.max() > 1:
         image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)

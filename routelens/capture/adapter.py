@@ -32,7 +32,7 @@ USUAL_COUNTS = list(range(1, 11))
 
 
 class Adapter(ABC):
-    """It serves one reading of the data, and gathers the `notes` that the results should be read with."""
+    """A model as the analyses see it. It serves one pass over the data, and gathers `notes` for the results."""
 
     name: str  # what a saved table calls the model
     description: str  # what a caption calls it
@@ -77,32 +77,34 @@ class Adapter(ABC):
             return f"{self.description}; {passages}, of up to {texts.length:,} tokens"
         if not (data := run.data.dataset):
             return f"{self.description}; {examples:,} example{s}"
-        moves, noun = f", {data.moves}" if str(data.moves) else "", "image" if data.holds_images else "example"
-        return f"{self.description}; {examples:,} {data.split} {noun}{s} of {data.name}{moves}"
+        moves = f", {data.moves}" if str(data.moves) else ""
+        return f"{self.description}; {examples:,} {data.split} {data.noun}{s} of {data.name}{moves}"
 
     def vet(self, run: CapturedBatch) -> None:
         """Refuse links that are not finite, and note those that are normalised over another axis than the outputs."""
         for name, layer in run.trace.items():
             links = layer.links[-1]
             if not links.sum().isfinite():
-                raise NotFinite(f"the links of layer {name} are not finite: look for NaN in the inputs and weights")
+                raise NotFinite(f"the links of layer {name!r} are not finite: look for NaN in the inputs and weights")
             if (name, run.iterations) in self._vetted:
                 continue
             self._vetted.add((name, run.iterations))
             # Our own routers cannot reach the batch or the positions, but a scaled baseline may sum to 1 over them.
             if any(normalised_over(links, axis) for axis in (range(links.ndim - 1) if self.foreign else [-2])):
                 self.note(
-                    f"The links of layer {name!r} sum to 1 over another axis than the outputs, so these results "
-                    "do not mean what they should; run `routelens check` on the model."
+                    f"The links of layer {name!r} sum to 1 over an axis other than the outputs, so these results "
+                    "may mislead; run `routelens check` on the model."
                 )
 
     def step_by_step(self, run: CapturedBatch, wanted: Wanted, why: str) -> Iterator[CapturedBatch]:
-        """Where the count cannot be set, the steps of one run stand in for runs of each length. `why` says so."""
+        """For a model whose count cannot be set, yield the first steps of one run. `why` is the reason to give."""
         steps = max((layer.iterations for layer in run.trace.values()), default=0)
         self.fixed_count = why
         if not (given := [count for count in wanted if count is None or count <= steps]):
             raise NotApplicable(self.no_links or why)
         if steps > 1 and any(given):
-            self.note(f"Iteration k here is step k of the model's own run of {steps}: {why}.")
+            self.note(
+                f"The results for k iterations are read from step k of the model's own run of {steps}, because {why}."
+            )
         for count in given:
             yield run.first_steps(count) if count and count < steps else replace(run, iterations=count)

@@ -81,7 +81,7 @@ def _keywords(model: nn.Module, fields: dict[str, Any], unused_keys: Set[str]) -
 
 
 def check_range(model: nn.Module, batch: Batch) -> None:
-    """A built-in model normalises its own images. What `prepare` makes of them is its author's affair."""
+    """Refuse images that are normalised already, since a built-in model does that itself."""
     network, images = unwrapped(model), batch.images
     if images is None or not isinstance(network, Network) or (isinstance(model, Adapted) and model.prepare):
         return
@@ -93,7 +93,10 @@ def check_range(model: nn.Module, batch: Batch) -> None:
 
 @contextmanager
 def reusing(model: nn.Module, known: dict[str, Any], keep: bool) -> Iterator[dict[str, Any]]:
-    """For a while, the `known` parts of a built-in model return that. With `keep`, yields what each part returns."""
+    """Inside the block, the `known` parts of a built-in model return their known outputs and do not run.
+
+    With `keep`, the dict that is yielded is filled with what each part returns.
+    """
     network, outputs = unwrapped(model), dict[str, Any]()
 
     def remember(name: str, part: nn.Module, inputs: Any, output: Any) -> None:

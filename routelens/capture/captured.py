@@ -25,7 +25,14 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False, eq=False)
 class CapturedBatch:
-    """`trace` holds each routed layer's links, by the layer's name. Padding has been cut out of it."""
+    """One batch as the model ran it at one iteration count. It is what `Analysis.update` is given.
+
+    - `trace`: a dict of each routed layer's `LayerTrace`, by the layer's name. Padding has been cut out.
+    - `iterations`: the count that was asked for, or None for the model's own.
+    - `data.fields`: the other keys of a dict batch.
+
+    `len(batch)` is the number of examples.
+    """
 
     model: Adapter
     data: Batch
@@ -49,7 +56,7 @@ class CapturedBatch:
 
     @property
     def examples(self) -> np.ndarray:
-        """[batch]: each example's row in its data set, or else its place among the batches."""
+        """Each example's row in its data set, or else its position among all the batches."""
         return self.data.examples.numpy()
 
     @property
@@ -64,12 +71,12 @@ class CapturedBatch:
             return self.whole.scores[self.part_of[1]]
         scores = class_scores(self.output, self.trace)
         if len(scores) != len(self):
-            raise NotApplicable(f"the model gave scores of shape {list(scores.shape)} for {len(self)} images")
+            raise NotApplicable(f"the model gave scores of shape {list(scores.shape)} for {len(self)} examples")
         return scores
 
     @property
     def labels(self) -> Tensor | None:
-        """The true classes, numbered as the `scores` are. None if there are none, or they are not the model's."""
+        """The true classes, numbered as the `scores` are. None if the data has none, or the model has other classes."""
         try:
             return self.required_labels()
         except NotApplicable as reason:
@@ -77,7 +84,11 @@ class CapturedBatch:
             return None
 
     def required_labels(self) -> Tensor:
-        """[batch]; with several labels for an example, [batch, several], or true and false [batch, classes]."""
+        """Return `labels`, or raise `NotApplicable` if there are none.
+
+        The shape is `[batch]`. With several labels for an example, it is `[batch, several]`, or booleans `[batch,
+        classes]`.
+        """
         labels = self.data.labels
         if labels is None:
             raise NotApplicable("this analysis needs labels: give batches of (inputs, labels)")
@@ -90,37 +101,37 @@ class CapturedBatch:
 
     @cached_property
     def truth(self) -> np.ndarray:
-        """[batch]: each example's class, or text such as "3+5" where it has several."""
+        """Each example's true class, or text such as `"3+5"` where it has several."""
         labels, classes = self.required_labels(), self.scores.shape[-1]
         return label_names(labels, classes)
 
     @cached_property
     def predictions(self) -> np.ndarray:
-        """[batch]: the model's answers, in the form of `truth`."""
+        """The model's answer for each example, in the same form as `truth`."""
         if self.scores.isnan().any():
-            raise NotFinite("the model's scores are NaN: look for NaN in the images and weights")
+            raise NotFinite("the model's scores are NaN: look for NaN in the inputs and weights")
         return answers(self.scores, self.labels)
 
     @property
     def correct(self) -> np.ndarray:
-        """[batch]: whether the model's answer is wholly right."""
+        """For each example, whether the model's answer is wholly right."""
         return self.truth == self.predictions
 
     def cross_entropy(self) -> Tensor:
-        """Of the scores as logits, summed over the examples. In float64, where a sure answer still has a gradient."""
-        scores = in_float64(self.scores)
+        """Return the cross-entropy of the scores, taken as logits, summed over the examples."""
+        scores = in_float64(self.scores)  # In float32, a sure answer would have no gradient.
         labels = self.required_labels().to(scores.device)
         if labels.ndim == 1:
             return cross_entropy(scores, labels, reduction="sum")
         return binary_cross_entropy_with_logits(scores, flags(labels, scores.shape[-1]).double(), reduction="sum")
 
     def first_steps(self, count: int) -> CapturedBatch:
-        """The links that a run of `count` iterations would give, if its steps are the first of this one's."""
+        """Return this batch with only the links of its first `count` iterations, and no outputs."""
         trace = {name: layer.first_steps(count) for name, layer in self.trace.items()}
         return replace(self, iterations=count, output=None, trace=trace, links_only=True)
 
     def parts(self, chosen: Tensor | None = None) -> Iterator[CapturedBatch]:
-        """The `chosen` examples [batch] or tokens [batch, tokens], without padding, in parts of one length each."""
+        """Yield the `chosen` examples `[batch]` or tokens `[batch, tokens]` without padding, a part for each length."""
         tokens = self.data.real_tokens
         if chosen is not None and chosen.ndim == 2:
             tokens = chosen if tokens is None else tokens & chosen.to(tokens.device)

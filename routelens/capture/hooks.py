@@ -72,11 +72,17 @@ def capture(
     required: bool = True,
     last_steps: int | None = None,
 ) -> Iterator[Trace]:
-    """Record every routed layer's links at every iteration. The trace holds the latest forward pass.
+    """Record the links (coupling coefficients) of every routed layer, at every iteration.
 
-    With `poses` and `votes`, it also holds each layer's outputs and its votes.
-    A pass in which no routing is found raises InputError, unless `required` is false. With `last_steps`, only
-    the links of that many steps are kept, and earlier ones are NaN.
+        with routelens.capture(model) as trace:
+            model(images)
+
+    - `model`: a built-in model or your own, unedited.
+    - `poses`, `votes`, `vote_sums`: also record each layer's outputs, its votes, or their plain sums.
+    - `required`: if true, a forward pass in which no routing is found raises `InputError`.
+    - `last_steps`: keep the links of only this many final iterations, to save memory. Earlier ones are NaN.
+
+    Yields the trace, a dict that has a `LayerTrace` under each layer's name. It holds the latest forward pass.
     """
     trace: Trace = {}
     order: dict[str, int] = {}  # how far the watched pass had come when each layer ran
@@ -128,9 +134,12 @@ def capture(
 
 @contextmanager
 def editing(model: nn.Module, edit: Edit, *, first: bool = False) -> Iterator[None]:
-    """Replace the links [batch, *positions, inputs, outputs] of every step by `edit(layer_name, step, links)`.
+    """Replace the model's links (coupling coefficients) in every forward pass inside a `with` block.
 
-    In nested blocks the inner edit comes last, unless it is to be `first`.
+    - `model`: a built-in model or your own, unedited.
+    - `edit`: a function `edit(layer_name, step, links)`. It is given the links `[batch, *positions, inputs, outputs]`
+      of each iteration, counted from 0, and returns a tensor of the same shape to use in their place.
+    - `first`: apply this edit before those of enclosing blocks. By default, it comes after them.
     """
 
     calls: dict[str, list[str]] = {}  # for each of our layers, the names of its calls in the latest pass

@@ -45,10 +45,15 @@ def record(
     seed: int = 0,
     **about: Any,
 ) -> Recording:
-    """Save the links of every batch at every count, with the labels and scores, and `about` in the file's index.
+    """Run a model over data, and save its links as a trace that the analyses take in place of the model.
 
-    `keys` are keys of dict batches that the model does not take, to be saved for a later `by=`.
-    `poses` and `votes` add each layer's outputs and its votes.
+    - `model`, `batches`, `iters`, `iterations`, `seed`: as for `analyze`.
+    - `path`: the `.npz` file to write. It also gets the labels and the class scores.
+    - `keys`: keys of dict batches that the model does not take, to be saved for a later `by=`.
+    - `poses`, `votes`: also save each layer's outputs, or its votes.
+    - `about`: plain values to store in the file's index.
+
+    Returns the saved trace, as `load_trace` opens it.
     """
     adapter = adapter_for(model, seed, set(keys)).live()
     asked: list[int | None] = [*(counts_asked(iters, iterations) or [])] or [None]

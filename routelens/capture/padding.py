@@ -48,7 +48,10 @@ def blank_padding(trace: Trace, keywords: dict[str, Any]) -> None:
 
 
 class TokenAxes:
-    """Sizes could mislead, as where ten tokens meet ten capsules. So an axis must shrink when a token is taken away."""
+    """Finds the axis of each layer's links that runs over the tokens: the one that shrinks when a token is removed.
+
+    Sizes alone could mislead, as where ten tokens meet ten capsules.
+    """
 
     def __init__(self, model: LiveModel) -> None:
         self.model = model
@@ -72,7 +75,7 @@ class TokenAxes:
                 layer.token_axis = axes[0]
             elif axes and not real.all() and links.any(-1).all():  # else the model has given its padding no links
                 raise InputError(
-                    f"cannot tell which inputs of layer {name} are padding: its links have the shape "
+                    f"cannot tell which inputs of layer {name!r} are padding: its links have the shape "
                     f"{list(links.shape)} for {real.shape[1]} tokens. Give batches whose examples have one length"
                 )
 

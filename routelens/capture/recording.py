@@ -151,12 +151,22 @@ def _steps(couplings: Tensor | None) -> list[Tensor]:
 
 
 def save_trace(trace: Trace, path: str | Path, labels: Tensor | None = None, scores: Tensor | None = None) -> None:
-    """Write what `capture` recorded. `agreement` needs the labels, and `evaluate` the scores too."""
+    """Save a trace that `capture` recorded, as a NumPy `.npz` file.
+
+    - `trace`: what `capture` yielded.
+    - `path`: the file to write.
+    - `labels`: the batch's true classes, which `agreement` and `evaluate` need.
+    - `scores`: the model's class scores, which `evaluate` needs.
+    """
     if not trace:
         raise InputError("the trace is empty: run the model inside the capture block before saving it")
     write_recording(Path(path), [StoredBatch(None, labels, scores, trace)], {})
 
 
 def load_trace(path: str | Path) -> Recording:
-    """Open a saved trace. Its arrays are read a batch at a time, as it is iterated."""
+    """Open the trace that `record`, `save_trace` or `routelens capture` saved at `path`.
+
+    Returns an object that the analyses take in place of a model. Iterating over it reads one batch at a time, each with
+    its `trace`, `labels`, `scores` and `iterations`.
+    """
     return Recording(path)

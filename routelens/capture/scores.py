@@ -18,7 +18,7 @@ HOW_TO_PICK = "pick them with --scores, or routelens.adapt(model, scores=...): a
 
 
 def class_scores(output: Any, trace: Trace) -> Tensor:
-    """[batch, classes]: a lone matrix, or else the parts that fit the last routed layer, if they agree."""
+    """The scores [batch, classes] in a model's `output`. If several parts could be them, they must agree."""
     output = output.activations if isinstance(output, RoutingResult) else output
     if (logits := named_logits(output)) is not None and all(layer.kind != "capsules" for layer in trace.values()):
         output = logits
@@ -39,12 +39,12 @@ def class_scores(output: Any, trace: Trace) -> Tensor:
 
 
 def named_logits(output: Any) -> Any:
-    """As Hugging Face's models give them, or None."""
+    """The part of `output` that is called `logits`, as in Hugging Face's models, or None."""
     return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
 
 
 def is_mask(part: Tensor) -> bool:
-    """A decoder's one-hot mask has the shape of scores too."""
+    """Whether `part` is all zeros and ones, like a decoder's mask, which has the shape of scores too."""
     return bool(((part == 0) | (part == 1)).all())
 
 
@@ -54,16 +54,18 @@ def _candidates(output: Any, trace: Trace) -> list[Tensor]:
     if last is None or last.kind == "experts":  # experts are no classes
         return [part for part in parts if part.ndim == 2]
     batch, classes = last.links[-1].shape[0], last.links[-1].shape[-1]
-    found = []
-    for part in parts:
-        part = part[None] if batch == 1 and part.shape[:1] == (classes,) else part  # squeeze() took the batch axis
-        if part.shape[:2] == (batch, classes):
-            vectors = part.reshape(batch, classes, -1)
-            if vectors.shape[-1] == 1:
-                found.append(vectors[..., 0])
-            elif last.activations is not None:  # a length means something only after a squash
-                found.append(length(vectors))
-    return found
+    # A length means something only after a squash, which a layer with activations has.
+    found = (scores_in(part, batch, classes, capsules=last.activations is not None) for part in parts)
+    return [scores for scores in found if scores is not None]
+
+
+def scores_in(part: Tensor, batch: int, classes: int, capsules: bool) -> Tensor | None:
+    """`part` as scores [batch, classes], if it has a number for each class, or with `capsules` a vector's length."""
+    part = part[None] if batch == 1 and part.shape[:1] == (classes,) else part  # squeeze() took the batch axis
+    if not part.is_floating_point() or part.shape[:2] != (batch, classes):
+        return None
+    vectors = part.reshape(batch, classes, -1)
+    return vectors[..., 0] if vectors.shape[-1] == 1 else length(vectors) if capsules else None
 
 
 def answers(scores: Tensor, labels: Tensor | None) -> np.ndarray:

@@ -19,7 +19,14 @@ NO_PARENT = -1
 
 @dataclass(repr=False)
 class LayerTrace:
-    """One routed layer in one forward pass."""
+    """What one routed layer did in one forward pass. The tensors are detached from the model.
+
+    - `links`: a list of the coupling coefficients of each iteration, `[batch, *positions, inputs, outputs]`.
+    - `kind`: what the layer routes to: `"capsules"`, `"experts"` or `"slots"`.
+    - `activations`: the output capsules' activations after routing, `[batch, *positions, outputs]`, or None.
+    - `probabilities`: a gate's scores before it chose its experts, `[batch, tokens, experts]`, or None.
+    - `poses`, `votes`, `vote_sums`: the outputs, the votes and their plain sums, if they were asked for.
+    """
 
     links: list[Tensor]  # for each iteration, [batch, *positions, inputs, outputs]
     activations: Tensor | None = None  # [batch, *positions, outputs], after routing
@@ -36,6 +43,7 @@ class LayerTrace:
     @classmethod
     @torch.no_grad()
     def of(cls, result: RoutingResult, vote_sums: bool = False) -> LayerTrace:
+        """Make the trace of a `RoutingResult`. With `vote_sums`, it also has what the layer held before routing."""
         layer = cls([links.detach() for links in result.links], result.activations, places=result.places)
         if vote_sums:
             first = result.after(1)
@@ -48,31 +56,33 @@ class LayerTrace:
 
     @cached_property
     def couplings(self) -> Tensor:
-        """[iteration, batch, *positions, inputs, outputs]; index 0 weighs the first sum."""
+        """All the `links` as one tensor, `[iteration, batch, *positions, inputs, outputs]`."""
         return torch.stack(self.links)
 
     @property
     def iterations(self) -> int:
+        """The number of routing iterations that the layer made."""
         return len(self.links)
 
     @property
     def chosen_parents(self) -> Tensor:
-        """[batch, *positions, inputs]: where each input's strongest link leads at the last step, or -1 in a tie."""
+        """Each input's strongest parent in the last iteration, `[batch, *positions, inputs]`. A tie is -1."""
         strongest, parents = self.links[-1].max(-1)
         return parents.where((self.links[-1] == strongest.unsqueeze(-1)).sum(-1) == 1, NO_PARENT)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """All but the links, by the name of their field."""
+        """The tensors that it holds besides the links, by name."""
         return {name: value for name in TENSOR_FIELDS if (value := getattr(self, name)) is not None}
 
     def first_steps(self, count: int) -> LayerTrace:
+        """Return the trace of only the first `count` iterations."""
         if count >= self.iterations:
             return replace(self)
         return LayerTrace(self.links[:count], kind=self.kind, token_axis=self.token_axis, places=self.places)
 
     def take(self, rows: Tensor, tokens: Tensor | None = None) -> LayerTrace:
-        """Those examples, and of them only the tokens where `tokens` [rows, tokens] is true."""
+        """Return the trace of the examples `rows`, keeping only the tokens where `tokens` `[rows, tokens]` is true."""
         inputs_axis = self.links[-1].ndim - 2
         # A gate whose padding is known, but is not the batch's, has other tokens, as in a decoder.
         is_unmarked_gate = self.kind == "experts" and self.token_axis is None and self.padding is None

@@ -98,18 +98,21 @@ def adapt(
     iters_attr: str | None = None,
     name: str = "",
 ) -> Adapted:
-    """Wrap a model of your own for the analyses. The model itself is not changed.
+    """Tell the analyses how to call a model of your own. The model itself is not changed.
 
-    `prepare` turns a batch's tensor or dict into its input: a tensor, a tuple of arguments or a dict of keywords.
-    Before that, uint8 images become floats from 0 to 1.
-    `scores` picks the class scores from its output: an index, a key or a function.
-    `iters_attr` names the attribute that holds its iteration count.
-    `name` is what captions and saved tables call it.
+    - `model`: any `nn.Module`.
+    - `prepare`: a function that turns a batch's tensor or dict into the model's input: a tensor, a tuple of arguments
+      or a dict of keywords. It gets uint8 images as floats from 0 to 1.
+    - `scores`: where the class scores are in the model's output: an index, a key, or a function of the output.
+    - `iters_attr`: the name of the attribute that holds the iteration count. By default, it is found by trial.
+    - `name`: what captions and saved tables call the model.
+
+    Returns a wrapper to give to the analyses in place of the model.
     """
     return Adapted(require_module(model), prepare, scores, iters_attr, name)
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """Compiled code calls neither hooks nor the tape, so it runs eagerly while it is watched."""
+    """Compiled code calls neither hooks nor our recorder, so it runs eagerly while it is watched."""
     # Nothing can have been compiled without that module, and importing it takes seconds.
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -34,20 +34,25 @@ CHECKS = (
 
 
 def check(model: Model, images: Any, *more_inputs: Tensor) -> Findings:
-    """The faults in a model's routing, trained or not. The model and the random generators are left as they were.
+    """Look for faults in a model's routing code, such as a softmax over the wrong axis or a leak between examples.
 
-    `images` is one batch, or batches of which the first is used. `more_inputs` are further arguments of the model.
+    - `model`: any `nn.Module` that routes, trained or not. It and the random generators are left as they were.
+    - `images`: one batch of inputs, or batches of which the first is used.
+    - `more_inputs`: further arguments of the model, each a tensor with a row for each example.
+
+    Returns a list of `Finding`, which is empty if no fault was found. The list's attribute `layers` describes the
+    layers that were checked, and `notes` has remarks that are not faults.
     """
     live = adapter_for(model).live()
     module, (first, *others) = as_positional(live.module, next(live.batches(images)), live.unused_keys)
     more_inputs = (*others, *more_inputs)
     if not first.isfinite().all():
-        raise InputError("the images hold NaN or infinity")
+        raise InputError("the inputs hold NaN or infinity")
     if any(not isinstance(each, Tensor) or each.shape[:1] != first.shape[:1] for each in more_inputs):
-        raise InputError("each further input must be a tensor with a row for each image; or use routelens.adapt")
+        raise InputError("each further input must be a tensor with a row for each example; or use routelens.adapt")
     findings = Findings()
     with torch.inference_mode(False):
-        # A lone image gets a batch-mate, without which no leak could show.
+        # A single example is doubled, since a leak between examples needs two to show.
         inputs = tuple(torch.cat([each.detach()] * (1 + (len(first) == 1))) for each in (first, *more_inputs))
         prober = Prober(module, tuple(each.to(first.device) for each in inputs))
         for each in CHECKS:

@@ -1,4 +1,4 @@
-"""Faults of inaction: links that cannot move, activations that do not count, capsules that vanish."""
+"""Checks for routing that does nothing: links that cannot move, ignored activations, and capsules that vanish."""
 
 from collections.abc import Iterator
 from math import prod
@@ -46,7 +46,7 @@ def no_routing(prober: Prober) -> Iterator[Finding]:
         else:
             evidence = f"They stay at {value} through {layer.iterations} iterations, even with long random votes."
             fix = "Add each vote's agreement with each output to the logits that the next softmax reads."
-        fault = "The links cannot leave uniform, so no routing takes place."
+        fault = "The links always stay uniform, so no routing takes place."
         yield Finding("no-routing", name, prober.site(name), fault, evidence, fix)
 
 
@@ -55,7 +55,7 @@ def is_uniform(steps: list[Tensor]) -> bool:
 
 
 def _wake_zero_weights(prober: Prober) -> None:
-    """Weights that start at zero will not stay there."""
+    """Add noise to weights that start constant, as training would, so that they do not look like a fault."""
     for number, weight in enumerate(prober.model.parameters()):
         if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
             weight.data.add_(0.4 * (drawn(weight, number) - 0.5))
@@ -114,7 +114,7 @@ def _unused(run: ProbedPass, layer: Layer) -> Iterator[Finding]:
 
 
 def dead_capsules(prober: Prober) -> Iterator[Finding]:
-    """Where lengths vanish, the dead layers on the way there are named too."""
+    """Find capsules whose activations vanish. If a whole layer's do, the dead layers before it are named too."""
     peaks = _peaks(prober, prober.plain)
     if not any((each < VANISHED).any() for each in peaks.values()):
         return

@@ -1,4 +1,4 @@
-"""Faults of axis: a softmax or a squash that runs the wrong way."""
+"""Checks for a softmax or a squash that runs over the wrong axis."""
 
 from collections.abc import Iterator
 from math import prod
@@ -66,7 +66,7 @@ def _over_tokens(gate: Gate, index: int, links: Tensor) -> Finding:
 
 
 def _sums_marked_outputs(layer: Layer) -> bool:
-    """A gate sums over its outputs too, but it does not weigh the same votes again and again."""
+    """Whether the same votes are summed over the mark's outputs axis at each step, which no gate would do."""
     graph = layer.graph
     totals = [sum_along(graph, x.node, (graph.nodes[x.node].kwargs or {})["outputs"][-1]) for x in layer.steps[-2:]]
     votes = [graph.original(total.votes) for total in totals if total]
@@ -104,14 +104,14 @@ def _whole_axis(spans: list[Span | None], shape: tuple[int, ...]) -> int | None:
 
 
 def _axis_patch(layer: Layer, call: ops.Node, axis: int | None) -> Patch | None:
-    """A line that also serves tensors of another rank needs more than another number."""
+    """The call with another axis. There is none if the same line also runs on tensors of another rank."""
     graph = layer.graph
     ranks = {len(graph.nodes[x.operands[0]].shape) for x in graph.nodes if (x.site, x.name) == (call.site, call.name)}
     return None if axis is None or len(ranks) > 1 else with_axis(call, axis)
 
 
 def _sums(links: Tensor) -> str:
-    """With as many inputs as outputs the sums average 1 on either axis, so only their range shows the fault."""
+    """What each input's links sum to, in words. With as many inputs as outputs, only the range shows the fault."""
     sums, subject = links.sum(-1), f"An input's {links.shape[-1]} links sum to"
     if sums_to_one(links, -1):
         return f"{subject} 1 here, but only while the links are near uniform and the two axes are of one size."

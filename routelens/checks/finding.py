@@ -7,6 +7,14 @@ from routelens.capture.discover.source import Patch, Site
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault that `check` found. Print it to see all of it.
+
+    - `kind`: the fault's short name, such as `"softmax-axis"`.
+    - `layer`: the name of the routed layer.
+    - `fault`, `evidence`, `fix`: what is wrong, how that shows, and what to do, each in words.
+    - `patch`: the corrected line of code, where one line is enough, or else None.
+    """
+
     kind: str
     layer: str
     site: Site
@@ -17,16 +25,17 @@ class Finding:
 
     @property
     def message(self) -> str:
+        """The fault and its evidence."""
         return f"{self.fault} {self.evidence}"
 
     @property
     def source(self) -> str:
-        """file:line"""
+        """Where the fault is, as `file:line`."""
         return str(self.site)
 
     @property
     def code(self) -> str:
-        """That line's text, where the file can be read."""
+        """The text of that line, if the file can be read."""
         return self.site.code
 
     def __str__(self) -> str:
@@ -36,7 +45,7 @@ class Finding:
 
 
 class Findings(list[Finding]):
-    """The faults. `layers` says what was checked, and `notes` what is worth knowing but is no fault."""
+    """A list of faults. `layers` describes what was checked, and `notes` has remarks that are not faults."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Faults of gates: one that cannot learn, and one that sends every token to the same experts."""
+"""Checks for a gate that cannot learn, or that sends every token to the same experts."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ from routelens.checks.prober import Prober, drawn
 
 FEWEST_TOKENS = 16  # with fewer, a sound gate could choose alike by chance
 COLLAPSED = 0.95  # the share of the load on the experts that one token takes
-ROUNDING = 10  # a gradient this many roundings of the weights is what w / w leaves
+ROUNDING = 10  # w / w leaves a gradient of up to this many rounding errors.
 
 
 def cannot_learn(prober: Prober) -> Iterator[Finding]:

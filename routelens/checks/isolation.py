@@ -1,4 +1,4 @@
-"""Faults of isolation: an image's routing must depend neither on its batch-mates nor on earlier calls."""
+"""Checks that an example's routing depends neither on the other examples in its batch nor on earlier calls."""
 
 from collections.abc import Iterator
 
@@ -44,7 +44,8 @@ def batch_leak(prober: Prober) -> Iterator[Finding]:
                 name,
                 pooling.site if pooling else prober.site(name),
                 "An example's routing depends on the other examples in its batch.",
-                f"With other batch-mates, the first example's {plain.get(name) or loud[name] + SCALED}.",
+                "When the rest of the batch is replaced, the first example's "
+                f"{plain.get(name) or loud[name] + SCALED}.",
                 fix,
             )
 
@@ -69,7 +70,7 @@ def is_one_graph(run: ProbedPass, name: str) -> bool:
 
 
 def shares_capacity(prober: Prober) -> str | None:
-    """The first layer to feel its batch-mates, if it is a gate whose scores do not: its experts are contested."""
+    """The gate whose experts have a capacity that the examples share, if that is how they first affect each other."""
     for name, before in prober.loud.trace.items():
         after = prober.with_other_mates.trace.get(name, before)
         if _change(prober, before, after, slice(1)):

@@ -15,7 +15,10 @@ def describe(run: ProbedPass, name: str) -> str:
     layer = run.trace[name]
     steps, (_, *positions, inputs, outputs) = layer.iterations, layer.links[-1].shape
     if layer.kind == "experts":
-        return f"{name}: {inputs} tokens, {outputs} experts, at most {layer.links[0].count_nonzero(-1).max()} for each"
+        return (
+            f"{name}: {inputs} tokens, {outputs} experts, at most {layer.links[0].count_nonzero(-1).max()} for "
+            "each token"
+        )
     at = f" at {'×'.join(map(str, positions))} positions" if positions else ""
     sides = f"{inputs} tokens, {outputs} slots" if layer.kind == "slots" else f"{inputs} inputs, {outputs} outputs"
     return f"{name}: {sides}{at}, {steps} iteration{'s' * (steps > 1)}"
@@ -34,16 +37,22 @@ def notes(prober: Prober, findings: list[Finding]) -> Iterator[str]:
             yield f"With these weights {name} treats all its outputs alike, though other weights could change that."
         if count := dead_count(run, name):
             outputs = recorded.links[-1].shape[-1]
-            yield f"{count} of the {outputs} capsules of {name} average {DEAD} or less here; untrained ones often do."
+            yield (
+                f"{count} of the {outputs} capsules of {name} have a mean activation of {DEAD} or less here. That is "
+                "common before training."
+            )
         real = slice(None) if recorded.padding is None else ~recorded.padding
         if name in run.gates and (dropped := float((~recorded.links[0].any(-1))[real].float().mean())):
             yield f"{name} gives {dropped:.0%} of the tokens to no expert: they are masked, or over capacity."
         if name in run.gates and run.gates[name].chooses_tokens:
             yield f"In {name} the experts choose among the tokens, so its weights may be normalised over either."
         if is_one_graph(run, name):
-            yield f"The rows of the input act on each other in {name}, as a graph's nodes do; that is no batch leak."
+            yield f"The rows of the input act on each other in {name}, as a graph's nodes do; that is not a batch leak."
     if gate := shares_capacity(prober):
-        yield f"In {gate}, which experts a token gets depends on its batch-mates, as when they share a capacity."
+        yield (
+            f"In {gate}, which experts a token gets depends on the rest of its batch, as it does when experts have a "
+            "limited capacity."
+        )
     if lines := dict.fromkeys(str(run.search.graph.nodes[index].site) for index in run.search.left_out):
         yield f"Softmaxes that were left out, as they do not route: {', '.join(lines)}."
 

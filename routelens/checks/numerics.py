@@ -1,4 +1,4 @@
-"""Faults of arithmetic: NaN or infinity, on the given images or at a capsule of length zero."""
+"""Checks for NaN or infinity, on the given inputs or at a capsule of length zero."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -43,7 +43,7 @@ def not_finite(prober: Prober) -> Iterator[Finding]:
 
 
 def _first_breakdown(prober: Prober, run: ProbedPass) -> tuple[str, Breakdown] | None:
-    """The later layers only inherit it."""
+    """The first layer that gives NaN or infinity, and why. Later layers only inherit it."""
     for name, recorded in run.trace.items():
         if layer := run.layers.get(name):
             breakdown = _in_values(run, layer)
@@ -145,7 +145,7 @@ def _blamed(run: ProbedPass, bad: int, when: str) -> Breakdown:
 
 
 def _remedy(run: ProbedPass, culprit: int) -> tuple[str, Patch | None]:
-    """A divisor that is a square root is mended inside the root: a number added to it leaves the gradient NaN."""
+    """The fix for the operation `culprit`. Dividing by a root needs the epsilon inside it, for a finite gradient."""
     nodes, index = run.search.graph.nodes, culprit
     if nodes[culprit].name in ops.DIVISIONS | ops.RECIPROCALS:
         divisor = nodes[culprit].operands[-1]

@@ -50,7 +50,12 @@ class ProbedPass:
 
 
 class Prober:
-    """A model with only gates is run three times, and most of its tensors are let go: such models are large."""
+    """Runs a model for the checks.
+
+    `plain` is the run on the given inputs, and `loud` the same with the votes scaled up. `with_other_mates` keeps only
+    the first example of the batch, and `again` repeats `loud` straight after that. A model with only gates may be
+    large, so it is run only three times and few of its tensors are kept.
+    """
 
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.model, self.inputs = model, inputs
@@ -89,7 +94,7 @@ class Prober:
         gradients: bool = False,
         training: Iterable[nn.Module] = (),
     ) -> ProbedPass:
-        """A run from whatever state the last one left. The caller restores it."""
+        """Run the model in whatever state the last run left it. The caller must restore that state."""
         self.model.eval()
         for module in training:
             module.train()
@@ -193,7 +198,7 @@ class Prober:
 
 
 def changeable(run: ProbedPass, nodes: list[int]) -> set[int]:
-    """Where those tensors were first made, so that a change reaches every use of them."""
+    """The nodes at which those tensors were first made, so that a change there reaches every use of them."""
     return {run.search.graph.original(node) for node in nodes} & run.keys.keys()
 
 

@@ -19,7 +19,7 @@ from routelens.kernels.memory import keep_freed_memory
 
 class _Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        """An analysis of a plugin is a command too. The plugin runs only later, as the options are read."""
+        """Treat an unknown name as a plugin's analysis. The plugin itself runs later, when the options are read."""
         if args[0] not in self.commands and any(each.partition("=")[0] == "--plugin" for each in args):
             return args[0], analysis_command(args[0]), args[1:]
         return super().resolve_command(ctx, args)

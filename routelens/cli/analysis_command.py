@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 shared_options = options.together(
     options.analysis_options,
-    options.iters_option(shown="the model's own; 1..10 for polarization"),
+    options.iters_option(shown="the model's own; 1..10 for polarization and recovery"),
     options.by_option,
     click.option(
         "--option",
@@ -77,7 +77,7 @@ class Request:
 
 
 def analysis_command(name: str, **flags: options.Decorator) -> click.Command:
-    """`flags` are the analysis's options that have a flag of their own, by the name of their parameter."""
+    """The command of the analysis `name`. `flags` gives some of its options a flag of their own."""
     entry = built_in_analyses().get(name)
 
     @click.command(name, help=entry.help if entry else f"Run the analysis {name}, which a plugin registers.")

@@ -38,7 +38,7 @@ def open_foreign(
     if weights:
         load_weights(built, weights)
     else:
-        log.warning("No --weights were given, so %s is as its constructor left it", model)
+        log.warning("No --weights were given, so %s has the weights that its constructor gave it", model)
     steps = partial(_prepared, input_size, input_mean, input_std, find_name(prepare) if prepare else None)
     arguments = ", ".join(f"{key}={value!r}" for key, value in (model_args or {}).items())
     name = f"{model}{f'({arguments})' if arguments else ''}, {weights or 'untrained'}"
@@ -68,6 +68,8 @@ def _prepared(
 
 
 class _Guarded(Adapted):
+    """A user's model whose errors become one line of advice."""
+
     def forward(self, images: Any) -> Any:
         command = click.get_current_context(silent=True)
         shape = "--input-shape, " if command and "input_shape" in command.params else ""

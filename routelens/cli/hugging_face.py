@@ -25,7 +25,7 @@ ARGUMENTS = ("dtype", "revision")
 
 
 class HuggingFaceModel(Adapted):
-    """It takes batches of `texts`, or else images from 0 to 1 of any size, which its own image processor prepares."""
+    """A Hugging Face model. It takes the batches of `texts`, or images from 0 to 1 of any size."""
 
     def __init__(self, source: str, arguments: dict[str, Any]) -> None:
         for name in arguments.keys() - ARGUMENTS:
@@ -107,5 +107,5 @@ class HuggingFaceModel(Adapted):
             elif "tokenizer" in part and folder.is_dir() and not any(folder.glob("tokenizer*")):
                 why = f"its folder has none; {SAVE_TOKENIZER}"
             elif not part and not (folder / "config.json").exists():
-                why = f"it is no folder with a config.json, and the hub did not give it ({why})"
+                why = f"it is not a folder with a config.json, and it could not be fetched from the hub ({why})"
             raise InputError(f"cannot load {part}{PREFIX}{self.source}: {why}") from error

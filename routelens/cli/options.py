@@ -55,7 +55,7 @@ def iters_option(default: str | None = None, shown: str = "the model's own") -> 
         default=default,
         callback=lambda context, option, text: None if text is None else parse_counts(text),
         show_default=True if default else shown,
-        help="Iteration counts: 3, 1..10 or 2,3,5,10.",
+        help="The routing iteration counts to run at, such as 3, 1..10 or 2,3,5,10.",
     )
 
 
@@ -81,13 +81,15 @@ seed_option = click.option(
     show_default=True,
     help="Seed of every random choice.",
 )
-limit_option = click.option("--limit", type=click.IntRange(1), help="Use only this many images, or passages of text.")
+limit_option = click.option(
+    "--limit", type=click.IntRange(1), help="Use only this many examples: images, scenes or passages of text."
+)
 batch_size_option = click.option(
     "--batch-size",
     type=click.IntRange(1),
     callback=lambda context, option, size: size or (8 if str(context.params.get("model")).startswith("hf:") else 64),
     show_default="64; 8 for hf:NAME",
-    help="Images or passages at a time.",
+    help="How many examples to run at a time.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the table as JSON.")
 
@@ -110,32 +112,57 @@ def out_option(default: str = "results", help: str = "Folder to write to.") -> D
     return click.option("--out", type=ANY_FOLDER, default=default, show_default=True, help=help)
 
 
-by_option = click.option("--by", help="Split the results by label, correct, example, file, or a key of the batches.")
+by_option = click.option(
+    "--by",
+    help="Give results for each group. Group by label, correct, example, file (for texts), or a key of dict batches.",
+)
 output_options = together(
     out_option(),
     click.option(
-        "--overwrite", is_flag=True, help="Replace earlier results in --out, and do not move them to earlier/."
+        "--overwrite",
+        is_flag=True,
+        help="Delete the earlier results in --out. By default they move to its folder earlier/.",
     ),
     json_option,
 )
 foreign_options = together(
-    click.option("--weights", type=click.Path(path_type=Path), help="A state dict for FILE.py:Class."),
+    click.option(
+        "--weights", type=click.Path(path_type=Path), help="The weights of your own model, as a saved state dict."
+    ),
     click.option(
         "--model-arg",
         "model_args",
         multiple=True,
         metavar="NAME=VALUE",
         callback=name_value_pairs,
-        help="An argument of its constructor. May be repeated.",
+        help="An argument of your model's constructor. May be repeated.",
     ),
-    click.option("--input-size", type=click.IntRange(1, 4096), help="Resize its images to this side."),
-    click.option("--input-mean", type=float, multiple=True, help="Subtract this; once, or once for each channel."),
     click.option(
-        "--input-std", type=click.FloatRange(0, min_open=True), multiple=True, help="Then divide by this, likewise."
+        "--input-size", type=click.IntRange(1, 4096), help="Resize images to this many pixels a side for your model."
     ),
-    click.option("--prepare", metavar="FILE.py:function", help="Then turn the images into its input with this."),
-    click.option("--scores", help="The index or key of the class scores in its output, or FILE.py:function."),
-    click.option("--iters-attr", help="The attribute that holds its iteration count.", show_default="found by trial"),
+    click.option(
+        "--input-mean",
+        type=float,
+        multiple=True,
+        help="Subtract this from the pixels. Give it once, or once for each channel.",
+    ),
+    click.option(
+        "--input-std",
+        type=click.FloatRange(0, min_open=True),
+        multiple=True,
+        help="Then divide the pixels by this. Give it once, or once for each channel.",
+    ),
+    click.option(
+        "--prepare",
+        metavar="FILE.py:function",
+        help="A function that then turns a batch of images into your model's input.",
+    ),
+    click.option(
+        "--scores", help="Where the class scores are in your model's output: an index, a key, or FILE.py:function."
+    ),
+    click.option(
+        "--iters-attr", help="The attribute that holds your model's iteration count.", show_default="found by trial"
+    ),
 )
 model_options = together(
     click.option(
@@ -159,7 +186,7 @@ data_options = together(
         type=click.Choice(["test", "train", "validation"]),
         default="test",
         show_default=True,
-        help="validation is what `train --validation` held out.",
+        help="The part of the data to use. validation is what `train --validation` held out.",
     ),
     click.option(
         "--rotate",
@@ -182,5 +209,5 @@ analysis_options = together(model_options, data_options, output_options)
 swapped_options = together(
     click.option("--swapped", type=FOLDER, required=True, help="The --out folder of swap-faces or swap-parts."),
     click.option("--data", type=FOLDER, help="The folder that the models trained on.", show_default="the checkpoint's"),
-    click.option("--all-faces", is_flag=True, help="Score the images that a model trained on as well."),
+    click.option("--all-faces", is_flag=True, help="Also score the images that the model trained on."),
 )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from routelens.analyses.result import Result, Results
 
-MOST_ROWS = 120  # of single examples that are printed; all are in the file
+MOST_ROWS = 120  # A longer table of single examples is printed in part. The file has all of it.
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Output:
 
     @classmethod
     def claimed(cls, folder: Path, as_json: bool = False, overwrite: bool = False) -> Output:
-        """Now, so that a bad folder costs no work. The same command from elsewhere would mix its files with ours."""
+        """Lock the folder before any work, so that a bad folder is found early and two commands cannot mix files."""
         context = click.get_current_context()
         context.with_resource(sole_writer(folder / str(context.command.name)))
         return cls(folder, as_json, overwrite)
@@ -62,14 +62,8 @@ class Output:
             click.echo(_json(summary))
         else:
             self.say(title)
-            click.echo(
-                summary.to_string(
-                    index=False, float_format="{:.4f}".format, na_rep="-", max_rows=self._most_rows(summary)
-                )
-            )
-
-    def _most_rows(self, table: pd.DataFrame) -> int | None:
-        return 20 if "example" in table and len(table) > MOST_ROWS else None
+            most = 20 if "example" in summary and len(summary) > MOST_ROWS else None
+            click.echo(summary.to_string(index=False, float_format="{:.4f}".format, na_rep="-", max_rows=most))
 
     def say(self, text: str) -> None:
         """Prose. With --json it goes to standard error, so that standard output stays JSON."""

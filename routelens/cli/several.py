@@ -10,7 +10,7 @@ from routelens.user_code import names_code
 
 
 def open_models(models: tuple[str, ...], device: str, seed: int, foreign: dict[str, Any]) -> dict[str, nn.Module]:
-    """Each by a short name. Beside a model of your own, the others ignore its options."""
+    """Open each model under a short name. If some are the user's own code, only those get the `foreign` options."""
     takers = [model for model in models if names_code(model)] or [model for model in models if not Path(model).exists()]
     return {
         name: open_model(model, device, seed, **(foreign if model in takers or not takers else {}))

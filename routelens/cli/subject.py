@@ -35,6 +35,8 @@ USUAL_PASSAGES = 64  # where a command limits its images, since a passage is far
 
 @dataclass
 class Subject:
+    """The model that a command analyses, and its data."""
+
     model: nn.Module
     batches: Batches | None = None  # a saved trace brings its own
     source: FoundData | None = None
@@ -56,7 +58,10 @@ class Subject:
         return self.texts is not None and 1 < len(self.texts.files) <= MOST_GROUPS
 
     def set_reference_aside(self) -> Batches | None:
-        """Training images. Where those are the ones being scored, or there are none, some are taken from `batches`."""
+        """Reference examples for the interventions, from the training split.
+
+        If that split is the one being scored, or there is none, some examples are taken out of `batches` instead.
+        """
         if self.batches is None or self.source is None:
             return None
         scored, dataset = self.batches, self.batches.dataset
@@ -68,12 +73,16 @@ class Subject:
         rows = at_most(scored.rows, min(REFERENCE_IMAGES, len(scored.rows) // 4))
         if not len(rows):
             return None
-        log.info("%d of the images are set aside for reference", len(rows))
+        log.info(
+            "%d of the examples are not scored: they supply the links of the matched, frozen and shuffled "
+            "interventions",
+            len(rows),
+        )
         scored.rows = scored.rows[~np.isin(scored.rows, rows)]
         return Batches(dataset, scored.batch_size, rows)
 
     def chosen_images(self, files: tuple[Path, ...], rows: tuple[int, ...] = ()) -> dict[str, Tensor | Batches]:
-        """Images [channels, rows, columns] by title, as the model's data has them. By default, its first."""
+        """The images [channels, rows, columns] of those `files` and `rows`, by title. By default, the first row."""
         if self.texts:
             raise InputError("a parse tree needs a model of images, and this one reads text")
         dataset = self.images.dataset
@@ -89,7 +98,7 @@ class Subject:
             images[title] = pixels if channels == 3 else pixels.mean(0, keepdim=True)
         for row in rows or ([] if files else [0]):
             if row >= len(dataset):
-                raise InputError(f"--index {row} is beyond the split, whose images are 0..{len(dataset) - 1}")
+                raise InputError(f"--index {row} is beyond the split, whose examples are 0..{len(dataset) - 1}")
             title = f"{'image' if dataset.holds_images else 'scene'} {row}"
             images[title] = Batches(dataset, rows=[row]) if dataset.parents else dataset[row][0]
         return images
@@ -110,7 +119,7 @@ def open_subject(
     context: int | None = None,
     **foreign: Any,
 ) -> Subject:
-    """`usual_limit` applies if no `limit` is given. `foreign` are the options of `open_foreign`."""
+    """Open the model and its data. `usual_limit` is the default `limit`, and `foreign` goes to `open_foreign`."""
     if (weights := foreign.get("weights")) and names_code(model) and not weights.exists():
         raise InputError(f"no checkpoint at {weights}")
     if (names_code(model) or model.startswith(PREFIX)) and not data and not is_own_checkpoint(weights):
@@ -119,7 +128,7 @@ def open_subject(
     of_images = {"split": split != "test", "rotate": rotate, "shift": shift}
     if isinstance(opened, Recording):
         _refuse(
-            f"{model} is a saved trace, whose images are fixed", data=data, limit=limit, context=context, **of_images
+            f"{model} is a saved trace, whose examples are fixed", data=data, limit=limit, context=context, **of_images
         )
         return Subject(opened)
     if isinstance(opened, HuggingFaceModel) and opened.reads_text and data:
@@ -137,7 +146,9 @@ def open_subject(
     dataset = replace(source.read("test" if split == "test" else "train", size), split=split).moved(seed=seed)
     if split == "validation":
         if dataset.digest != opened.info["data_digest"]:  # type: ignore[index]
-            raise InputError(f"{source.path} is not what the model trained on, so its held-out images cannot be found")
+            raise InputError(
+                f"{source.path} is not what the model trained on, so its held-out examples cannot be found"
+            )
         dataset = source.as_tested(dataset)
     if not data and split != "train":  # a checkpoint's own data is moved as it was in training's tests
         rotate = settings["test_rotate"] if rotate is None else rotate
@@ -194,7 +205,7 @@ def _refuse(why: str, **options: Any) -> None:
 
 
 def _settings(model: nn.Module) -> dict[str, Any]:
-    """Those that a checkpoint was trained with."""
+    """The settings that a checkpoint was trained with."""
     return getattr(model, "info", {}).get("settings", {})
 
 

@@ -33,7 +33,7 @@ class _Ignored:
 
 
 def load_weights(model: nn.Module, path: Path) -> None:
-    """Every tensor must find its place: a model that is partly untrained would be analysed without a sign."""
+    """Load the weights in `path`. All must fit, or a partly untrained model would be analysed without warning."""
     own = {_plain(name): name for name in model.state_dict()}
     found = {place: {_plain(name): x for name, x in each.items()} for place, each in _state_dicts(_read(path))}
     if not found:
@@ -61,7 +61,7 @@ def _read(path: Path) -> Any:
         try:
             return safetensors.torch.load_file(path)
         except safetensors.SafetensorError as error:
-            raise InputError(f"{path} is cut short, damaged or no safetensors file ({first_line(error)})") from error
+            raise InputError(f"{path} is cut short, damaged or not a safetensors file ({first_line(error)})") from error
     with torch.serialization.safe_globals([(_Ignored, name) for name in EXTRAS]):
         return read_tensors(path)
 

@@ -126,7 +126,7 @@ def read_batches(given: Any) -> Iterator[Batch]:
                 fields |= {key: torch.from_numpy(parents[rows]) for key, parents in dataset.parents.items()}
             yield Batch(torch.tensor(rows), tensor, labels_of(labels, size), fields, dataset, texts)
     if not seen:
-        raise InputError("there are no images or texts to analyse")
+        raise InputError("there are no examples to analyse")
 
 
 def first_batches(given: Any, examples: int | None) -> list[Batch]:
@@ -195,13 +195,13 @@ def _iterable(given: Any) -> Iterable[Any]:
     if isinstance(given, Tensor | np.ndarray | Mapping):
         return [given]
     if isinstance(given, str) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
-        raise InputError(f"give batches of images, such as a list or a DataLoader, not a {type(given).__name__}")
+        raise InputError(f"give batches of examples, such as a list or a DataLoader, not a {type(given).__name__}")
     first, *rest = given if isinstance(given, tuple | list) and given else [None]
     return [given] if rest and all(_could_label(first, each) for each in rest) else given
 
 
 def _refuse_a_mask_as_labels(inputs: Tensor, labels: list[Any]) -> None:
-    """Taken for labels, it would never reach the model, and the padding would count."""
+    """A mask that was taken for labels would never reach the model, and padding would then be counted."""
     are_tokens = inputs.ndim == 2 and inputs.dtype in (torch.int32, torch.int64)
     for each in labels if are_tokens else ():
         if isinstance(each, Tensor) and each.shape == inputs.shape and ((each == 0) | (each == 1)).all():
@@ -212,7 +212,7 @@ def _refuse_a_mask_as_labels(inputs: Tensor, labels: list[Any]) -> None:
 
 
 def _could_label(inputs: Any, labels: Any) -> bool:
-    """Batches in a list have as many axes as each other, and the same type of number. Labels differ in one of these."""
+    """Whether `labels` could be the labels of `inputs`. Another batch would have the same axes and number type."""
     axes, label_axes = getattr(inputs, "ndim", 0), getattr(labels, "ndim", 0)
     return 0 < label_axes < axes or (label_axes == axes == 2 and labels.dtype != inputs.dtype)
 

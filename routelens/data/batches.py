@@ -15,9 +15,11 @@ from routelens.errors import InputError, first_line
 
 
 class Batches:
-    """The batches of a data set, in order, to be iterated as often as needed.
+    """A data set's batches, in order. Unlike a generator, it can be iterated many times.
 
-    `dataset` comes from `load_data`, or is any torch `Dataset` with a length. `rows` picks some of its examples.
+    - `dataset`: what `load_data` or `load_text` returns, or any torch `Dataset` with a length.
+    - `batch_size`: the number of examples in a batch. The last batch may have fewer.
+    - `rows`: the numbers of the examples to use; by default, all.
     """
 
     def __init__(self, dataset: Any, batch_size: int = 64, rows: np.ndarray | Sequence[int] | None = None) -> None:
@@ -49,9 +51,9 @@ class Batches:
 
 
 class TrainingBatches:
-    """The batch of any step, from the seed and the step alone: a resumed or spread run sees the same images.
+    """Training batches that depend only on the seed and the step, so a resumed or distributed run sees the same ones.
 
-    Every batch is full. The few images left over in an epoch are different ones each time.
+    Every batch is full. The few examples left over in an epoch are different ones each time.
     """
 
     def __init__(self, dataset: Dataset, rows: np.ndarray, batch_size: int, seed: int, device: torch.device) -> None:

@@ -12,13 +12,13 @@ from routelens.errors import NotApplicable
 
 @dataclass(frozen=True)
 class ModelClasses:
-    """What a model says of its scores. A user's own model says nothing."""
+    """What a model records about its classes. A user's own model records nothing."""
 
     names: tuple[str, ...] | None = None
     trained_on: str = ""  # the name of a data set
 
     def places(self, labels: Tensor, data: Dataset | None, scores: int | None) -> Tensor:
-        """`labels` as places among the model's `scores` scores. A negative label means none, and stays."""
+        """Turn `labels` into positions among the model's `scores` classes. A negative label means none, and stays."""
         lookup = self._lookup(data, scores)
         if lookup is None or labels.dtype == torch.bool:
             return labels
@@ -33,7 +33,7 @@ class ModelClasses:
         """What to say where one side names its classes and the other only numbers them."""
         if data is None or self.names is None or are_numbers(data.classes) == are_numbers(self.names):
             return ""
-        return f"{self._contrast(data).capitalize()}, so they were matched by their order."
+        return f"Classes were matched by their order, because {self._contrast(data)}."
 
     def _contrast(self, data: Dataset) -> str:
         return f"the classes of {data.name} ({_listed(data.classes)}) are not the model's ({_listed(self.names)})"

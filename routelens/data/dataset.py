@@ -45,11 +45,16 @@ class Dataset(torch.utils.data.Dataset):
         return unit_range(images[0]), int(labels) if labels.ndim == 1 else labels[0]
 
     def __repr__(self) -> str:
-        return f"<Dataset: {len(self):,} images of {self.description}, {len(self.classes)} classes>"
+        return f"<Dataset: {len(self):,} {self.noun}s of {self.description}, {len(self.classes)} classes>"
 
     @property
     def holds_images(self) -> bool:
         return self.stored.ndim == 4
+
+    @property
+    def noun(self) -> str:
+        """What messages call one of its examples."""
+        return "image" if self.holds_images else "example"
 
     @property
     def description(self) -> str:
@@ -68,7 +73,7 @@ class Dataset(torch.utils.data.Dataset):
         return self.take(np.arange(len(self)))[0].numpy() if self.moves else self.stored
 
     def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The images and labels of `rows`. Only the seed and an image's row decide how it is moved."""
+        """The images and labels of `rows`. An image's rotation and shift depend only on the seed and its row."""
         # NumPy gives a lone channel a stride that torch takes for channels-last, which breaks a model's `.view`.
         images = torch.from_numpy(self.stored[rows].ravel()).view(len(rows), *self.stored.shape[1:])
         return self.moves(images, self._draws[rows]) if self.moves else images, torch.from_numpy(self.labels[rows])
@@ -97,7 +102,7 @@ class Dataset(torch.utils.data.Dataset):
 
     @property
     def digest(self) -> int:
-        """Changes with the stored images, their labels or their order."""
+        """A checksum of the stored images, their labels and their order."""
         of_labels = zlib.crc32(np.ascontiguousarray(self.positions).data)
         return zlib.crc32(np.ascontiguousarray(self.stored).data, of_labels)
 
@@ -122,7 +127,7 @@ def class_numbers(classes: tuple[str, ...]) -> list[int]:
 
 
 def at_most(rows: np.ndarray, limit: int | None) -> np.ndarray:
-    """A fixed scatter of `limit` rows: the first ones could all be of one class."""
+    """At most `limit` of the `rows`, spread out in a fixed way, since the first ones could all be of one class."""
     return rows if limit is None else rows[_fixed_order(len(rows)) < limit]
 
 

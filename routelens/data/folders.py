@@ -13,7 +13,7 @@ from routelens.data.images import decode_all, find_images
 from routelens.data.records import ANIMAL_CLASSES, holds_animal10n, read_animal10n
 from routelens.errors import InputError
 
-TEST_SHARE = 0.1  # of a class that has no test folder; P1 held out 9% of MORPH
+TEST_SHARE = 0.1  # of a class that has no test folder; Venkataraman et al. held out 9% of MORPH
 ANIMAL10N_NAME = re.compile(r"(?:training|testing)/(\d)_[^/]*")
 
 

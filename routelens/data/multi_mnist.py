@@ -8,7 +8,7 @@ from numpy.random import RandomState
 
 from routelens.data.batch import PARENTS
 from routelens.data.dataset import Dataset, Split
-from routelens.data.scenes import COUNTS
+from routelens.data.scenes import COUNTS, check_options, random_for
 from routelens.errors import InputError
 
 SHIFT = 4  # pixels that a digit may move each way
@@ -24,15 +24,14 @@ class MultiMnist:
     seed: int = 0  # of the pairs and their shifts
 
     def __post_init__(self) -> None:
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        check_options(self)
 
     def read(self, split: Split, digits: Dataset) -> Dataset:
-        return overlaid(digits, COUNTS[split], RandomState([self.seed, list(COUNTS).index(split)]))
+        return overlaid(digits, COUNTS[split], random_for(self.seed, split))
 
 
 def overlaid(digits: Dataset, count: int, random: RandomState) -> Dataset:
-    """Pairs of different classes. The true parents are a map of the image, of the pixels that just one digit inks."""
+    """Overlay pairs of digits of different classes. A pixel has a true parent if exactly one digit covers it."""
     classes = digits.positions
     if len(np.unique(classes)) < 2:
         raise InputError("multi-mnist needs digits of at least two classes")

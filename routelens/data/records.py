@@ -53,7 +53,7 @@ def _read(path: Path, split: Split, record: np.dtype, classes: tuple[str, ...]) 
             check_size(total := total + size, path)
             if size % record.itemsize:
                 raise InputError(
-                    f"{name} is cut short or of another kind: its {size:,} bytes are no whole number of records"
+                    f"{name} is cut short or of another kind: its {size:,} bytes are not a whole number of records"
                 )
             batches[name] = read_array(file, "u1", [size], name).view(record)
     if not batches:

@@ -8,8 +8,7 @@ from numpy.random import RandomState
 
 from routelens.data.batch import PARENTS
 from routelens.data.dataset import Dataset, Split
-from routelens.data.scenes import COUNTS, OBJECTS, PARTS_EACH
-from routelens.errors import InputError
+from routelens.data.scenes import COUNTS, OBJECTS, PARTS_EACH, check_options, random_for
 
 SIDE = 40
 GRID, SPACING = 3, 6  # An object's glyphs stand on 3 by 3 points, 6 px apart.
@@ -27,13 +26,10 @@ class SceneImages:
     seed: int = 0  # of the scenes; the kinds of object are the same for every seed
 
     def __post_init__(self) -> None:
-        limits = {"objects": (1, len(OBJECTS)), "decoys": (0, 1), "noise": (0, 1), "seed": (0, 2**32 - 1)}
-        for name, (low, high) in limits.items():
-            if not low <= getattr(self, name) <= high:
-                raise InputError(f"{name} must be from {low} to {high}, not {getattr(self, name)}")
+        check_options(self, objects=(1, len(OBJECTS)), decoys=(0, 1), noise=(0, 1))
 
     def read(self, split: Split) -> Dataset:
-        return self.draw(COUNTS[split], RandomState([self.seed, list(COUNTS).index(split)]))
+        return self.draw(COUNTS[split], random_for(self.seed, split))
 
     def draw(self, count: int, random: RandomState) -> Dataset:
         """The true parents are a map of the image, which names the object at the centre of each real glyph."""

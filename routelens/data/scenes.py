@@ -50,11 +50,7 @@ class Scenes:
                 f"objects must be from 1 to {len(OBJECTS)}, not {self.objects}: "
                 f"there are {len(OBJECTS)} kinds, and a scene shows each at most once"
             )
-        for name, low, high in [("decoys", 0, 1), ("clutter", 0, 100), ("noise", 0, 10), ("levels", 1, 2)]:
-            if not low <= getattr(self, name) <= high:
-                raise InputError(f"{name} must be from {low} to {high}, not {getattr(self, name)}")
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        check_options(self, decoys=(0, 1), clutter=(0, 100), noise=(0, 10), levels=(1, 2))
         if self.levels == 2 and self.objects % 2:
             raise InputError(f"with levels=2 objects come in pairs, so objects must be even, not {self.objects}")
         if self.combinations not in ("all", "seen", "unseen"):
@@ -66,7 +62,7 @@ class Scenes:
             )
 
     def read(self, split: Split) -> Dataset:
-        return self.draw(COUNTS[split], RandomState([self.seed, list(COUNTS).index(split)]))
+        return self.draw(COUNTS[split], random_for(self.seed, split))
 
     def draw(self, count: int, random: RandomState) -> Dataset:
         allowed = np.array(self._allowed_kinds())
@@ -110,6 +106,17 @@ class Scenes:
         observed[..., :POSE] = np.stack([places, directions], -1).view(np.float32)
         observed[..., :POSE] += self.noise * random.randn(*kinds.shape, POSE)
         return observed, parents
+
+
+def check_options(generator: object, **limits: tuple[float, float]) -> None:
+    """Refuse an option of a generated data set that lies outside its `limits`. Every such set has a seed."""
+    for name, (low, high) in (limits | {"seed": (0, 2**32 - 1)}).items():
+        if not low <= getattr(generator, name) <= high:
+            raise InputError(f"{name} must be from {low} to {high}, not {getattr(generator, name)}")
+
+
+def random_for(seed: int, split: Split) -> RandomState:
+    return RandomState([seed, list(COUNTS).index(split)])
 
 
 def are_scenes(inputs: object) -> bool:

@@ -28,7 +28,7 @@ READERS = {
 
 @dataclass(frozen=True)
 class FoundData:
-    """A data set that has been found on disk, or that is generated. Then `path` is its name, or its source."""
+    """A data set that was found on disk, or a generated one, whose `path` is its name or the set it is made from."""
 
     path: Path
     format: str
@@ -75,10 +75,18 @@ def load_data(
     shift: int | None = None,
     seed: int = 0,
 ) -> Dataset:
-    """One split of a named data set, or of the one at a path. It is a torch `Dataset`, and every analysis takes it.
+    """Load one split of a data set.
 
-    `size` resizes the images of a folder. `rotate` (degrees) and `shift` (pixels) move each image by up to that much,
-    as `seed` decides, in place of the set's own test-time rotation or shift.
+    - `data`: a name such as `"sample"`, `"mnist"`, `"cifar10"` or `"scenes"`, or the path of a folder or an `.npz`
+      file. A named set is downloaded if it is missing.
+    - `split`: `"test"` or `"train"`.
+    - `data_dir`: where named sets are kept; by default, `$ROUTELENS_DATA` or the user's cache folder.
+    - `size`: the side, in pixels, to which the images of a folder are resized.
+    - `rotate`, `shift`: rotate each image by up to this many degrees, and shift it by up to this many pixels. They
+      replace the set's own rotation and shift of test images.
+    - `seed`: decides each image's rotation and shift.
+
+    Returns a torch `Dataset` of `(image, label)` pairs, which every analysis takes as its `batches`.
     """
     return find_data(data, data_dir).read(split, size).moved(rotate=rotate, shift=shift, seed=seed)
 
@@ -150,7 +158,7 @@ def _named_folder(name: str, data_dir: str | Path | None, download: bool) -> Pat
 
 
 def remember_place(data: FoundData, digest: int) -> None:
-    """A checkpoint holds only the name of a named set, so that sharing it shows no path. The cache holds that."""
+    """Note in the user's cache where a named set lies. A checkpoint has only its name, so as to reveal no path."""
     with suppress(ImportError, OSError):
         if data.name != "sample" and data.path.is_absolute():
             write_text(cache_folder() / "places" / str(digest), str(data.path))

@@ -43,9 +43,13 @@ class Texts(torch.utils.data.Dataset):
 
 
 def load_text(path: str | Path, tokenizer: Any, context: int = CONTEXT) -> Texts:
-    """A UTF-8 text file, or all the files in a folder, as passages of at most `context` tokens.
+    """Load text for a language model, cut into passages.
 
-    `tokenizer` is one of Hugging Face's. Each passage gets the special tokens that it puts around a text.
+    - `path`: a UTF-8 text file, or a folder of them.
+    - `tokenizer`: a Hugging Face tokenizer. Each passage gets the special tokens that it puts around a text.
+    - `context`: the most tokens in a passage.
+
+    Returns a torch `Dataset` of dicts with the keys `input_ids`, `attention_mask` and `file`.
     """
     path = Path(path).expanduser()
     before, after = _special_tokens(tokenizer)
@@ -62,7 +66,7 @@ def load_text(path: str | Path, tokenizer: Any, context: int = CONTEXT) -> Texts
 
 
 def _files(path: Path) -> dict[str, Path]:
-    """By name, without hidden files and those that Windows leaves in folders."""
+    """The files to read, by name. Hidden files, and those that Windows leaves in folders, are left out."""
     if not path.exists():
         raise InputError(f"there is no text file or folder {path}")
     if not path.is_dir():
@@ -77,11 +81,11 @@ def _read(file: Path) -> str:
             return text
     except UnicodeDecodeError:
         pass
-    raise InputError(f"{file} is not text in UTF-8; save it so, or leave it out")
+    raise InputError(f"{file} is not text in UTF-8; save it as UTF-8, or leave it out")
 
 
 def _tokens(text: str, tokenizer: Any) -> np.ndarray:
-    """A long text is given in pieces, which end before a space between two words, where tokens end too."""
+    """Tokenize `text`. A long one is given in pieces that end between words, so that no token is cut in two."""
     cuts, gap = [0], re.compile(r"(?<=\w) (?=\w)")
     while cuts[-1] + 2 * PIECE < len(text):
         found = gap.search(text, cuts[-1] + PIECE, cuts[-1] + 2 * PIECE)

@@ -25,7 +25,12 @@ FORMAT, FORMAT_VERSION = "routelens checkpoint", 1
 
 
 def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
-    """Write a built-in model so that `load` can rebuild it. A file at `path` stays until this one is whole."""
+    """Save a model as a checkpoint that `load` can rebuild it from.
+
+    - `model`: a model from `build`, `train` or `load`. For any other, save its `state_dict()` yourself.
+    - `path`: the file to write. An existing file is replaced only once the new one is complete.
+    - `extra`: further tensors or plain values to store in the file.
+    """
     if (network := network_of(model)) is None:
         kind = type(unwrapped(model)).__name__
         raise InputError(
@@ -77,7 +82,7 @@ def read_tensors(path: Path) -> Any:
             "If you trust it, load it yourself and save only model.state_dict()"
         ) from error
     except Exception as error:  # torch's readers raise whatever the bytes lead them to
-        raise InputError(f"{path} is cut short, damaged or no PyTorch checkpoint ({first_line(error)})") from error
+        raise InputError(f"{path} is cut short, damaged or not a PyTorch checkpoint ({first_line(error)})") from error
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

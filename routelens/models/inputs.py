@@ -12,21 +12,30 @@ from routelens.errors import InputError
 
 @dataclass(frozen=True)
 class Task:
-    """What a network is built for."""
+    """The classes and inputs that a network is built for. A checkpoint stores it with the weights.
+
+    - `classes`: the names of the classes, in the order of the scores.
+    - `image_shape`: `(channels, rows, columns)` as the data set stores its images, or `(parts, features)` for scenes.
+    - `size`: the side, in pixels, of the images that the first layer sees.
+    - `fit`: how images are brought to that size: `"resize"`, or `"window"` to pad or crop about the centre.
+    - `mean`, `std`: the values that normalise the pixels; one for all channels, or one for each.
+    """
 
     classes: tuple[str, ...]
-    image_shape: tuple[int, ...]  # channels, rows and columns as the data set stores them; or parts and features
-    size: int  # the side that the first layer sees
-    fit: str = "resize"  # or "window": pad or crop about the centre
+    image_shape: tuple[int, ...]
+    size: int
+    fit: str = "resize"
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
     @property
     def channels(self) -> int:
+        """The number of channels of an image."""
         return self.image_shape[0]
 
     @property
     def inputs(self) -> str:
+        """What the network takes: `"images"` or `"sets of parts"`."""
         return "images" if len(self.image_shape) == 3 else "sets of parts"
 
     @property
@@ -35,12 +44,12 @@ class Task:
         return self.size if self.fit == "window" else None
 
     def tested_on(self, dataset: Dataset, rotate: float | None, shift: int | None) -> Dataset:
-        """`dataset` under that rotation and shift. A shift may use all of the network's window."""
+        """Return `dataset` with that rotation and shift. A shift may use all of the network's window."""
         canvas = self.window if shift and not dataset.moves.canvas else None
         return dataset.moved(rotate=rotate, shift=shift, canvas=canvas)
 
     def check(self, shape: tuple[int, ...]) -> None:
-        """Refuse a batch shape that is neither the data set's nor the first layer's. A set may have any size."""
+        """Raise `InputError` unless the network takes a batch of this `shape`."""
         if self.inputs != "images":
             if len(shape) != 3 or shape[-1] != self.image_shape[-1] or not shape[1]:
                 wanted = f"[batch, parts, {self.image_shape[-1]}]"

@@ -15,7 +15,7 @@ from routelens.settings import checked
 
 Builder = Callable[..., Network]
 MAX_PARAMETERS = 10**9
-SURELY_SMALL = 2**18  # pixel values times classes; counting parameters without memory takes a second of imports
+SURELY_SMALL = 2**18  # Below this many pixel values times classes, the slow count of parameters is skipped.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,15 @@ def find_architecture(name: str) -> Architecture:
 
 
 def build(name: str, task: Task, routing: Routing | None = None, **options: Any) -> Network:
-    """A new network with random weights."""
+    """Build one of the built-in architectures, with random weights.
+
+    - `name`: the architecture, such as `"capsnet"` or `"caps1"`. `routelens train --help` lists them.
+    - `task`: a `Task`, which gives the classes and the shape of the inputs.
+    - `routing`: a `Routing`; by default, three iterations of dynamic routing.
+    - `options`: the architecture's own settings, such as `decoder=True`.
+
+    Returns the network, an `nn.Module` that maps a batch of inputs to class scores.
+    """
     found = find_architecture(name)
     if task.inputs != found.inputs:
         others = ", ".join(other for other, each in ARCHITECTURES.items() if each.inputs == task.inputs)

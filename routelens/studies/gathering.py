@@ -57,7 +57,7 @@ def _write_results(plan: Plan, folder: Path) -> None:
 
 def _caption(plan: Plan, table: pd.DataFrame) -> str:
     if plan.missing:
-        return f"Not run: {plan.study.data} was not at hand."
+        return f"Not run: {plan.study.data} was not available."
     done = table[table.status != "failed"]
     if done.empty:
         return f"{plan.scale.capitalize()} scale on {plan.data_name}: every run failed."

@@ -63,7 +63,7 @@ def accuracies_under(tests: list[dict[str, Any]], seed: int, model: Network, sco
 
 
 def _confidence(scores: Tensor, are_lengths: bool, several: bool) -> Tensor:
-    """The chance that the model gives its whole answer. A length is read as a chance."""
+    """The probability that the model gives to its whole answer. A capsule's length is read as a probability."""
     if not several:
         return (scores if are_lengths else scores.softmax(-1)).amax(-1)
     chances = scores if are_lengths else scores.sigmoid()
@@ -84,11 +84,11 @@ def _batches(model: Network, scored: Rows, test: dict[str, Any]) -> Batches:
 
 
 def _routed_as_in(test: dict[str, Any], model: Network) -> AbstractContextManager[None]:
-    """A CNN among the models is measured as it is."""
+    """Route the model as `test` says. A model without routing, such as a CNN, is left as it is."""
     settable = ["router", "links", *["iters"] * bool(capsule_layers(model))] if model.is_routed else []
     return rerouted(model, **{name: test[name] for name in settable if name in test})
 
 
 def _count(test: dict[str, Any], model: Network) -> int | None:
-    """For `analyze`, which can also set the count of routing that is not ours."""
+    """The iteration count to give `analyze`, which can also set it in a user's own routing code."""
     return test.get("iters") if model.is_routed else None

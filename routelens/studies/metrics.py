@@ -38,7 +38,7 @@ METRICS = {
     "accuracy": Metric("accuracy (%)", "evaluate", "accuracy"),
     "best_accuracy": Metric("best accuracy (%)"),
     "flipped": Metric("predictions flipped (%)"),
-    "overconfidence": Metric("confidence less accuracy (%)"),
+    "overconfidence": Metric("confidence minus accuracy (%)"),
     "link_overconfidence": Metric("overconfidence of links (%)", "link-overconfidence", "overconfidence"),
     "entropy": Metric("entropy, summed over layers", "entropy", "entropy", "sum"),
     "information": Metric("information, summed over layers", "entropy", "information", "sum"),

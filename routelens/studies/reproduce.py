@@ -36,11 +36,21 @@ def reproduce(
     slurm: bool | Mapping[str, Any] = False,
     show: Callable[[Path], None] | None = None,
 ) -> dict[str, StudyResults]:
-    """Train and measure what the `studies` still need, write their results to `out`, and return them by name.
+    """Run studies: train and measure whatever they still lack, and write their tables and figures.
 
-    A study is a bundled one's name or a TOML file; with none, all bundled ones run. The keywords are the options of
-    `routelens reproduce`. `slurm` may be a dict of Slurm's options. `show` is given each folder as it is written.
-    Runs take place in other processes, which know only the routers and analyses of the files in `plugins`.
+    - `studies`: names of bundled studies, or paths of TOML files. With none, all the bundled studies run.
+    - `scale`: how much to train: `"smoke"`, `"quick"` or `"paper"`.
+    - `data`: a data set's name or path, in place of each study's own.
+    - `out`: the folder in which each study gets a folder of results.
+    - `runs`: the folder of checkpoints, which studies share.
+    - `plugins`: Python files that register your routers and analyses. Runs take place in other processes, which know
+      only these.
+    - `data_dir`: where named data sets are kept.
+    - `device`, `workers`, `threads`: where to train, how many runs at a time, and the CPU threads of each.
+    - `slurm`: true to submit the runs to Slurm, or a dict of Slurm's options.
+    - `show`: a function that is called with each folder of results once it is written.
+
+    Returns a dict of each study's results by its name, as `load_results` gives them.
     """
     devices = local_devices("auto" if slurm else device, workers, threads)
     known, plans = plan_studies(studies, scale, data, runs, plugins, data_dir)

@@ -46,7 +46,14 @@ def read_about(folder: Path) -> dict[str, Any]:
 
 
 def load_results(folder: str | Path) -> StudyResults:
-    """A study's folder of results, such as figures/routing-cifar10-quick."""
+    """Read the results that `reproduce` saved for one study.
+
+    - `folder`: the study's folder, such as `figures/routing-cifar10-quick`.
+
+    Returns an object with three DataFrames and a dict. `runs` has a row for each measurement, `summary` the mean and
+    spread over the seeds, and `differences` each row minus the study's baseline. `about` has the title and caption.
+    `runs` is None if the study was not run, and `differences` if it has no baseline.
+    """
     about = read_about(folder := Path(folder))
     if "metrics" not in about:
         raise InputError(f"{folder} holds tables of one model, not the results of a study")
@@ -56,12 +63,12 @@ def load_results(folder: str | Path) -> StudyResults:
 
 
 def _read_runs(path: Path, about: dict[str, Any]) -> pd.DataFrame:
-    """A spreadsheet may have changed it, and a line that no longer matched would drop out of the means unseen."""
+    """Read runs.csv and check its names, since a row that a spreadsheet changed would silently leave the means."""
     runs = read_csv(path, [*ROW, "status", "run"], numbers=["seed", *about["metrics"]])
     known = set(map(tuple, about["rows"]))
     for line in runs[[*ROW, "status"]].itertuples(index=False):
         if line[:-1] not in known or line.status not in STATUSES:
-            raise InputError(f"{path} has the line {', '.join(line)}, which is of no row or status of this study")
+            raise InputError(f"{path} has the line {', '.join(line)}, which matches no row or status of this study")
     if runs.duplicated([*ROW, "seed"]).any():
         raise InputError(f"{path} has the same row and seed twice")
     return runs

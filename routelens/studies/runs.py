@@ -1,4 +1,4 @@
-"""A run is known by a digest of all that decides its weights, so studies share runs and never reuse a stale one."""
+"""Each run is named by a digest of all that decides its weights. So studies share runs, and never reuse a stale one."""
 
 import hashlib
 import inspect
@@ -27,7 +27,7 @@ def digest(value: Any) -> str:
 
 
 def content_digest(path: Path, ancestors: frozenset[Path] = frozenset()) -> str:
-    """Of a file, or of the names and contents of a folder's files. Where it lies does not count."""
+    """A digest of a file, or of the names and contents of a folder's files. It does not depend on the location."""
     if path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -38,7 +38,7 @@ def content_digest(path: Path, ancestors: frozenset[Path] = frozenset()) -> str:
 
 
 def source_digests(parts: Iterable[str]) -> list[str]:
-    """Of our code in those parts of the package. A router's file counts only for the runs that use it."""
+    """Digests of our code in those parts of the package. Routers are left out, and counted by `router_digests`."""
     files = sorted(file for part in parts for file in (PACKAGE / part).rglob("*.py") if file.parent.name != "routers")
     return [_file_digest(file) for file in files]
 

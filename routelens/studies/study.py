@@ -70,7 +70,7 @@ class Study:
 
 
 def _merged(layers: list[dict[str, Any]], scale: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Training settings, and the study's own keys. A table for a scale overrides presets, wherever they are named."""
+    """Merge the `layers` into training settings and the study's own keys. Scale settings override presets."""
     tables = {"smoke": ["quick", "smoke"], "quick": ["quick"], "paper": ["paper"]}[scale]
     layers = [with_iters(layer) for layer in layers]
     layers = [
@@ -108,7 +108,7 @@ def _check_keys(own: dict[str, Any], of_study: tuple[str, ...]) -> None:
 
 
 def _unless_stated(for_scale: dict[str, Any], later: list[dict[str, Any]]) -> dict[str, Any]:
-    """What a model or variant states is what sets its row apart, so no scale of an earlier layer may undo it."""
+    """The scale's settings, without those that a `later` model or variant sets itself, which override them."""
     stated = {key.replace("-", "_") for layer in later for key, value in layer.items() if not isinstance(value, dict)}
     if stated & {"epochs", "steps"}:
         stated |= {"epochs", "steps"}
@@ -130,7 +130,7 @@ def _checked_types(values: dict[str, Any], types: dict[str, Any], kind: str) -> 
 
 
 def _checked_test(test: dict[str, Any]) -> dict[str, Any]:
-    """Now, and not once the runs have been trained."""
+    """Check a test's keys now, so that a mistake does not wait until the runs have been trained."""
     _checked_types(test, TEST_KEYS, "key of a test")
     checked({name: value for name, value in test.items() if name != "limit"})
     if "data" in test:

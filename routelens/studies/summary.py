@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
+
+from routelens.intervals import student_half_width
 
 ROW = ["model", "variant", "test"]
 COUNTS = ["seeds", "collapsed", "failed"]
@@ -27,7 +28,7 @@ def summarise(runs: pd.DataFrame | None, about: dict[str, Any]) -> pd.DataFrame:
 
 
 def differences(runs: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
-    """Each row less the row that has the baseline in its place, seed by seed: one line for each metric."""
+    """Each row minus the matching row of the baseline, paired by seed. There is one line for each metric."""
     baseline = about["baseline"]
     place = next(place for place in range(len(ROW)) if any(row[place] == baseline for row in about["rows"]))
     by_row = dict(list(runs.set_index("seed").groupby(ROW, sort=False)))
@@ -42,7 +43,5 @@ def differences(runs: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
 
 def mean_and_interval(by_seed: pd.Series) -> tuple[float, float, float]:
     """The mean, and Student's 95% interval for it. One seed gives no interval."""
-    from scipy.stats import t  # late: half a second that most tables do not need
-
-    half_width = t.ppf(0.975, len(by_seed) - 1) * by_seed.sem() if len(by_seed) > 1 else np.nan
+    half_width = student_half_width(by_seed.sem(), len(by_seed))
     return by_seed.mean(), by_seed.mean() - half_width, by_seed.mean() + half_width

@@ -21,10 +21,15 @@ def over_training(
     arch: Any = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """The table that a `Monitor` would have made, from the checkpoints of one run or from their folder.
+    """Measure how routing changed over training, from the checkpoints of one run.
 
-    Only those of `train` know their step, so give other models as a dict by step. `arch` is as for `load`, and the
-    `options` are those of `Monitor`.
+    - `checkpoints`: a folder of checkpoints, a list of paths or models, or a dict of them by step. Only checkpoints
+      from `train` know their step, so other models need the dict.
+    - `batches`: the examples to measure on, as for `analyze`.
+    - `arch`: the class of a model of your own, as for `load`.
+    - `options`: those of `Monitor`.
+
+    Returns the DataFrame that a `Monitor` would have made, with a row for each checkpoint.
     """
     listed = files_in(Path(checkpoints)) if isinstance(checkpoints, str | Path) else checkpoints
     by_step = listed.items() if isinstance(listed, Mapping) else ((None, each) for each in listed)
@@ -42,7 +47,7 @@ def files_in(path: Path) -> list[Path]:
 
 
 def monitor_of(models: Iterable[tuple[int | None, Any]], batches: Any, **options: Any) -> Monitor:
-    """One model at a time is in memory."""
+    """A `Monitor` that has looked at each (step, model). Only one model is in memory at a time."""
     monitor = None
     for step, model in models:
         if step is None and not getattr(model, "info", {}).get("history"):

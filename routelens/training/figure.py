@@ -21,6 +21,7 @@ from routelens.drawing import (
     save_figure,
 )
 from routelens.errors import InputError
+from routelens.intervals import student_half_width
 from routelens.saving import Saving
 
 SHARES = {
@@ -28,7 +29,7 @@ SHARES = {
     "entropy": "normalised entropy",
     "information": "input-parent information",
     "dead": "share of dead capsules",
-    "saturation": "have their final parent",
+    "saturation": "share with final parent",
 }
 PANELS = SHARES | {"gradient": "gradient norm"}
 MOST_PANELS = 12
@@ -36,10 +37,15 @@ MOST_PANELS = 12
 
 @figure_style()
 def plot_training(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """From `Monitor.table`, `over_training` or a run's history.
+    """Draw routing over training: a panel for each measure, and a line for each layer.
 
-    Stacked tables get a line for each value of a column `run`, or else of `model` and `data`.
-    Rows of one run at the same step, such as several seeds, are drawn as their mean with its 95% interval.
+    - `table`: `Monitor.table`, the table of `over_training`, or a run's history. Tables that were joined get a line for
+      each value of their column `run`, or else of `model` and `data`. Rows of one run at the same step, such as several
+      seeds, are drawn as their mean with its 95% interval.
+    - `caption`: a line of text to put on the figure.
+    - `figure`: a matplotlib figure or subfigure to draw on, in place of a new one.
+
+    Returns the figure.
     """
     table = pd.DataFrame(table)
     if "step" not in table:
@@ -75,8 +81,6 @@ def plot_training(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure |
 
 def _lines(table: pd.DataFrame) -> pd.DataFrame:
     """One row for each measure, label and step, with the `mean`, and the `low` and `high` ends of its interval."""
-    from scipy.stats import t  # late: half a second of imports
-
     drawn = [name for name in table.select_dtypes("number") if name.partition("/")[0] in PANELS or "." in name]
     long = (
         table.assign(run=table["run"] if "run" in table else _runs(table))
@@ -92,7 +96,7 @@ def _lines(table: pd.DataFrame) -> pd.DataFrame:
     # A gradient is drawn on a log scale, so its mean and interval are taken there.
     long = long.assign(label=labels, value=long.value.mask(long.measure == "gradient", np.log(long.value.clip(1e-30))))
     lines = long.groupby(["measure", "label", "step"], sort=False).value.agg(["mean", "sem", "count"]).reset_index()
-    reach = lines["sem"] * t.ppf(0.975, lines["count"] - 1)
+    reach = student_half_width(lines["sem"], lines["count"])
     lines = lines.assign(low=lines["mean"] - reach, high=lines["mean"] + reach)
     in_logs = lines.measure == "gradient", ["mean", "low", "high"]
     lines.loc[in_logs] = np.exp(lines.loc[in_logs])

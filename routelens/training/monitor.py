@@ -36,12 +36,20 @@ EXAMPLES = 128
 
 
 class Monitor:
-    """Runs analyses on fixed examples at steps 0, `every`, 2 · `every` and so on, and leaves training as it would be.
+    """Watches routing while a model trains in your own loop, without changing the training.
 
-    `batches` are as for `analyze`. Their first `examples` are kept, or with None all of them.
-    `log` is given each row as a flat dict, such as {"step": 100, "entropy/classes": 0.93}.
-    `analyses` are names, and default to accuracy, entropy, dead capsules, gradients and those that you have registered.
-    The other `options` are those of `analyze`.
+    Call `step` at every training step. At steps 0, `every`, 2 × `every` and so on, it runs analyses on a fixed set of
+    examples and adds a row to `table`.
+
+    - `model`: the model that is being trained.
+    - `batches`: the examples to measure on, as for `analyze`.
+    - `every`: the number of steps between rows.
+    - `log`: a function, such as `wandb.log`, that is given each row as a dict like `{"step": 100, "entropy/classes":
+      0.93}`.
+    - `analyses`: the names of the analyses. By default, they are accuracy, entropy, dead capsules, gradients and any
+      that you have registered.
+    - `examples`: how many examples of `batches` to keep, or None for all.
+    - `seed`, `by`, `options`: as for `analyze`.
     """
 
     def __init__(
@@ -84,9 +92,10 @@ class Monitor:
         return f"<Monitor every {self.every} steps: {len(self.rows):,} rows>"
 
     def step(self, step: int | None = None) -> dict[str, float] | None:
-        """Call it at every step. Where one is due, it adds a row, logs it and returns it.
+        """Call this at every training step. If a row is due, it is added, logged and returned; otherwise None is.
 
-        Without `step`, it counts the calls. If `step` starts again, as with each epoch, the count goes on.
+        Without `step`, the calls are counted. If `step` starts again from 0, as it may with each epoch, the monitor
+        keeps counting upwards.
         """
         previous = self._previous
         following = 0 if previous is None else previous + 1
@@ -98,7 +107,7 @@ class Monitor:
         return self.look(step) if due else None
 
     def look(self, step: int) -> dict[str, float]:
-        """Add a row now. A failure is reported once, and ends nothing."""
+        """Add a row for `step` now, and return it. An analysis that fails is reported once, and training goes on."""
         row: dict[str, float] = {"step": step}
         results = self._results({**self.analyses, "parents": ChosenParents()})
         sampled = results.pop("parents", None)
@@ -115,21 +124,24 @@ class Monitor:
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row for each look. `saturation` compares each input's parent with that of the latest look."""
+        """The rows so far. `saturation` is the share of inputs that already had the parent of the latest row."""
         return pd.DataFrame([row | more for row, more in zip(self.rows, saturation(self.parents), strict=True)])
 
     def plot(self, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-        """Each measure against the step, with a line for each layer."""
+        """Draw each measure against the step, with a line for each layer, and return the figure."""
         return plot_training(self.table, caption, figure=figure)
 
     def save(self, folder: str | Path, *, model: str = "", overwrite: bool = False) -> list[Path]:
-        """Write training.csv and its figure. Earlier ones move to the folder `earlier`, unless `overwrite` is set."""
+        """Write `training.csv` and its figure to `folder`, and return their paths.
+
+        `model` names the model in the table. Earlier files move to the sub-folder `earlier`, unless `overwrite` is set.
+        """
         data = self.batches[0].dataset
         source = {"model": model or LiveModel(self.model).name, "data": data.description if data else "unnamed batches"}
         return save_training(self.table.assign(**source), Path(folder), overwrite)
 
     def _try_out(self) -> None:
-        """Now, so that a model that does not fit its data costs no training."""
+        """Run the model once now, so that a model that does not fit its data fails before any training."""
         if any(map(nn.parameter.is_lazy, self.model.parameters())):  # a run would draw its weights
             return
         with blaming("the model cannot run on its examples"), self._as_in_a_test():
@@ -163,7 +175,7 @@ class Monitor:
         return model
 
     def _as_in_a_test(self) -> ExitStack:
-        """Autocast would keep the weights that it casts without gradients, and hand them to the next training step."""
+        """Turn off inference mode and autocast, which would pass weights cast without gradients to the next step."""
         stack = ExitStack()
         stack.enter_context(torch.inference_mode(False))
         for kind in {"cpu", *(weight.device.type for weight in self.model.parameters())}:

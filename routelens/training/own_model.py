@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from routelens.capture import editing
 from routelens.capture.discover.recorder import tensors_in
 from routelens.capture.live import LiveModel
-from routelens.capture.scores import is_mask
+from routelens.capture.scores import is_mask, scores_in
 from routelens.data.batch import Batch
 from routelens.devices import making_tensors_on
 from routelens.errors import InputError
@@ -25,7 +25,6 @@ from routelens.models.network import NetworkOutput
 from routelens.models.wrapping import Wrapper
 from routelens.routing import Routing, RoutingResult
 from routelens.routing.loop import baseline_links
-from routelens.routing.maths import length
 from routelens.routing.votes import Votes
 from routelens.user_code import blaming, construct, find_name, names_code, short_name, source_digest, source_file
 
@@ -46,7 +45,7 @@ class OwnNetwork(Network, Wrapper):
 
     @property
     def routing(self) -> Routing:
-        """Only what it says of the links applies: the router and its count are the model's own affair."""
+        """Only its settings for the links apply. The model's own code decides the router and the iteration count."""
         return self._routing
 
     @routing.setter
@@ -81,10 +80,8 @@ class OwnNetwork(Network, Wrapper):
         """The first part of the output that has a number, or a capsule, for each class."""
         classes, found = len(self.task.classes), []
         for part in tensors_in(output.activations if isinstance(output, RoutingResult) else output):
-            part = part[None] if batch == 1 and part.shape[:1] == (classes,) else part  # squeeze() took the batch axis
-            if part.is_floating_point() and part.shape[:2] == (batch, classes):
-                vectors = part.reshape(batch, classes, -1)
-                found.append(vectors[..., 0] if vectors.shape[-1] == 1 else length(vectors))
+            if (scores := scores_in(part, batch, classes, capsules=True)) is not None:
+                found.append(scores)
         for scores in found:
             if scores is found[-1] or not is_mask(scores):
                 return scores
@@ -98,7 +95,7 @@ class OwnNetwork(Network, Wrapper):
 def build_own(arch: str, task: Task, routing: Routing, arguments: dict[str, Any]) -> OwnNetwork:
     """From FILE.py:Class. It is tried on noise, so that a model that does not fit the data costs no training."""
     if isinstance(made := find_name(arch), nn.Module):
-        raise InputError(f"{arch} is a model that is made already; name its class, so that each seed gets new weights")
+        raise InputError(f"{arch} is an instance of a model; name its class, so that each seed gets new weights")
     network = OwnNetwork(construct(made, arch, arguments), task, Routing())
     network.info = {"arch": short_name(arch), "options": arguments, "routing": routing.described()}
     noise = torch.rand(TRIAL_BATCH, *task.image_shape, generator=torch.Generator().manual_seed(0))
@@ -122,9 +119,13 @@ def build_own(arch: str, task: Task, routing: Routing, arguments: dict[str, Any]
 def load(
     path: str | Path, device: str | torch.device = "cpu", *, arch: str | Callable[..., nn.Module] | None = None
 ) -> Network:
-    """The model that a checkpoint describes, in evaluation mode.
+    """Load a checkpoint that `train` or `save` wrote. Opening one never runs code from it.
 
-    A checkpoint holds no code. For a model of your own, `arch` is its class, or "FILE.py:Class".
+    - `path`: the checkpoint.
+    - `device`: where to put the model.
+    - `arch`: for a model of your own, its class or `"FILE.py:Class"`, since a checkpoint holds no code.
+
+    Returns the model, in evaluation mode.
     """
     return checkpoint.load(Path(path), device, partial(_rebuilt, Path(path), arch))
 
@@ -148,7 +149,7 @@ def _rebuilt(path: Path, arch: Any, info: Mapping[str, Any], task: Task, routing
 
 
 def is_own_checkpoint(path: Path | None) -> bool:
-    """Whether `train` wrote it, of a user's model."""
+    """Whether `path` is a checkpoint that `train` wrote for a user's own model."""
     with suppress(InputError, LookupError, TypeError):
         return path is not None and names_code(checkpoint.read_checkpoint(path)["info"]["arch"])
     return False

@@ -29,7 +29,7 @@ class DeadCapsules(Analysis):
         for name, layer in batch.trace.items():
             if layer.activations is not None:
                 if layer.activations.isnan().any():
-                    raise NotFinite(f"the activations of layer {name} are not finite")
+                    raise NotFinite(f"the activations of layer {name!r} are not finite")
                 self.layers[name].add_moments("activations", layer.activations)
 
     def table(self) -> pd.DataFrame:
@@ -63,7 +63,7 @@ class ChosenParents(Analysis):
 
 
 def saturation(looks: list[dict[str, Tensor]]) -> list[dict[str, float]]:
-    """For each look, the share of inputs whose parent is that of the last look that had any."""
+    """For each look, the share of each layer's inputs that already have their final parent."""
     final = next(filter(None, reversed(looks)), {})
     return [
         {

@@ -1,4 +1,4 @@
-"""The processes that share one run under `torchrun`. Without it, a processes has one member."""
+"""The processes that share one run under `torchrun`. Without it, the group has one member."""
 
 import os
 from collections.abc import Iterator

@@ -124,9 +124,9 @@ def split_data(settings: Settings, data: FoundData) -> tuple[Rows, Rows]:
     if dataset.labels.ndim == 2 and settings.decoder:
         raise InputError(f"the decoder draws one class, but an example of {data.title} may show several")
     if (dataset.labels[kept] == dataset.labels[kept[:1]]).all():
-        raise InputError(f"the training images of {settings.data} are all of one class; a classifier needs two")
+        raise InputError(f"the training examples of {settings.data} are all of one class; a classifier needs two")
     if not len(scored.rows):
-        raise InputError(f"{settings.data} has too few images to leave any for testing or validation")
+        raise InputError(f"{settings.data} has too few examples to leave any for testing or validation")
     return Rows(dataset, kept), scored
 
 

@@ -44,10 +44,19 @@ def train(
     also_record: MoreColumns | None = None,
     **settings: Any,
 ) -> Network:
-    """Train a model, write it to `out` with its history beside it, and return it.
+    """Train a model, and save it with its history. If a run is interrupted, the same call resumes it.
 
-    `settings` are the fields of `routelens.settings.Settings`. The same call resumes an unfinished run.
-    `also_record(model, test_rows)` returns more columns for each row of the history.
+    - `out`: the checkpoint to write.
+    - `preset`: the names of groups of settings, such as `"p2"` for the recipe of Paik et al.
+    - `config`: a TOML file of settings, which overrides the presets.
+    - `data_dir`: where named data sets are kept.
+    - `device`: where to train. `"auto"` takes a GPU if there is one.
+    - `overwrite`: replace an existing `out`, once the new run has finished.
+    - `also_record`: a function `also_record(model, test_rows)` that returns a dict of further columns for the history.
+    - `settings`: any setting that `routelens train --help` lists, such as `arch="capsnet-small"` or `epochs=2`. They
+      override `config`.
+
+    Returns the trained model, in evaluation mode. Its history is in `model.info["history"]`.
     """
     asked = requested(preset, Path(config) if config else None, settings)
     files = RunFiles(Path(out), overwrite)
@@ -82,9 +91,9 @@ def _train(
         for warning in setup.idle_settings(settings, model):
             log.warning(warning)
         log.info(
-            "Training %s on %s images for %s steps (%s)",
+            "Training %s on %s for %s steps (%s)",
             model.info["arch"],
-            f"{len(training.rows):,}",
+            f"{len(training.rows):,} {training.dataset.noun}s",
             f"{schedule.steps:,}",
             processes.device,
         )

@@ -1,1 +1,1 @@
-"""What the interventions rest on: the links that stand in for a model's own, and where they come from."""
+"""The replacement links that the interventions use, and what is measured under them."""

@@ -1,4 +1,4 @@
-"""Other links for a sparse gate. None runs more experts for a token than the gate did."""
+"""Replacement links for a sparse gate. None of them runs more experts for a token than the gate did."""
 
 import numpy as np
 import torch
@@ -22,20 +22,20 @@ def is_sparse(run: CapturedBatch, name: str) -> bool:
 
 
 def equal_weights(links: Tensor) -> Tensor:
-    """The chosen experts share the token's total weight."""
+    """Share each token's total weight equally among its chosen experts."""
     chosen = links != 0
     return chosen * links.sum(-1, keepdim=True) / chosen.sum(-1, keepdim=True).clamp_min(1)
 
 
 def without_expert(links: Tensor, expert: int) -> Tensor:
-    """A token's other experts make up its total weight, if it has any."""
+    """Remove one expert, and scale up each token's other experts so that its total weight stays the same."""
     rest = links.index_fill(-1, torch.tensor(expert, device=links.device), 0)
     left = rest.sum(-1, keepdim=True)
     return rest * torch.where(left != 0, links.sum(-1, keepdim=True) / left, 1)
 
 
 def redrawn(kind: str, links: Tensor, real: Tensor | None, generators: list[np.random.Generator]) -> Tensor:
-    """Random or shuffled links [batch, tokens, experts]. Padding and dropped tokens neither give nor take."""
+    """Random or shuffled links [batch, tokens, experts]. Padding and dropped tokens are left as they are."""
     routed = links.any(-1) if real is None else links.any(-1) & real
     changed = links.clone()
     for example, tokens, random in zip(changed, routed, generators, strict=True):

@@ -11,17 +11,18 @@ from torch.nn import functional
 from routelens.capture.outputs import Output
 from routelens.devices import in_float64
 from routelens.errors import InputError
+from routelens.intervals import student_half_width
 
-# The best outcome that a model has is the first of these in its table.
+# A summary reports the first of these that the table has.
 OUTCOMES = {
-    "loss_change": "change in loss (nats a token)",
-    "kl": "KL divergence (nats a token)",
+    "loss_change": "change in loss (nats per token)",
+    "kl": "KL divergence (nats per token)",
     "output_change": "relative change in the output",
 }
 
 
 def changes(before: Output, after: Output) -> pd.DataFrame:
-    """A row for each example. What is measured on tokens is summed over them."""
+    """Compare two outputs of a batch, with a row for each example. Measures of tokens are summed over the example."""
     return pd.DataFrame(_changes(before, after))
 
 
@@ -48,8 +49,6 @@ def _changes(before: Output, after: Output) -> Iterator[dict[str, float]]:
 @np.errstate(all="ignore")  # without targets, or with one example, some of these are not defined
 def totals(examples: pd.DataFrame) -> dict[str, float]:
     """One row of the table, from the `changes` of all examples under one intervention."""
-    from scipy.stats import t  # late: half a second of imports
-
     sums, count = examples.select_dtypes("number").sum(skipna=False), len(examples)
     row: dict[str, Any] = {"examples": count}
     if "targets" in sums:
@@ -57,7 +56,7 @@ def totals(examples: pd.DataFrame) -> dict[str, float]:
         change = differences.sum(skipna=False) / sums.targets
         # The tokens of an example are not independent, so the interval is that of a ratio of sums over examples.
         error = np.float64((differences - change * examples.targets).std()) * np.sqrt(count) / sums.targets
-        half_width = t.ppf(0.975, count - 1) * error
+        half_width = student_half_width(error, count)
         row |= {"loss_before": sums.loss_before_sum / sums.targets, "loss": sums.loss_sum / sums.targets}
         row |= {"loss_change": change, "loss_change_low": change - half_width, "loss_change_high": change + half_width}
     if "tokens" in sums:
@@ -68,7 +67,7 @@ def totals(examples: pd.DataFrame) -> dict[str, float]:
 
 
 def outcome_of(table: pd.DataFrame) -> str | None:
-    """None for a model with classes."""
+    """The column that measures the harm to a model without classes. A classifier has none."""
     return next((name for name in OUTCOMES if name in table and table[name].notna().any()), None)
 
 
@@ -78,14 +77,14 @@ def harmed(rows: pd.DataFrame, outcome: str) -> pd.DataFrame:
 
 
 def in_words(rows: pd.DataFrame, outcome: str, meanings: dict[str, str]) -> str:
-    """`rows` are those of one layer, or of the whole model, by their intervention."""
+    """Summarise `rows`, which are indexed by intervention and belong to one layer or to the whole model."""
     opening, number = {
-        "loss_change": (f"the loss of {rows.iloc[0].get('loss_before', 0):.3f} nats a token changes by", "{:+z.3f}"),
-        "kl": ("the KL divergence from the model's own predictions is, in nats a token,", "{:.3f}"),
+        "loss_change": (f"the loss of {rows.iloc[0].get('loss_before', 0):.3f} nats per token changes by", "{:+z.3f}"),
+        "kl": ("the KL divergence from the model's own predictions, in nats per token, is", "{:.3f}"),
         "output_change": ("the output changes by", "{:.1%}"),
     }[outcome]
     values = rows[outcome].sort_values(ascending=False).items()
     effects = (f"{number.format(value)} with {meanings.get(kind, f'{kind} links')}" for kind, value in values)
     unclear = outcome == "loss_change" and not ((rows.loss_change_low > 0) | (rows.loss_change_high < 0)).any()
-    doubt = " That cannot be told from 0 at the 95% level." * unclear
+    doubt = " Every 95% interval includes 0, so these changes could be chance." * unclear
     return f"Without retraining, {opening} {', '.join(effects)}.{doubt}"

@@ -1,4 +1,4 @@
-"""What interventions learn from images other than those scored: mean links, donors' links, and a matching scale."""
+"""What the interventions learn from reference examples: their mean links, some of their own, and a matching scale."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ from routelens.capture.live import LiveModel
 from routelens.data.batch import Batch, joined
 from routelens.devices import in_float64
 
-DONORS = 64
-LOWEST_POWER = -2  # of 2: the smallest scale tried
+DONORS = 64  # reference examples whose links the "shuffled" intervention draws from
+LOWEST_POWER = -2  # The smallest scale tried is 2 to this power.
 
 
 @dataclass
 class Reference:
-    # By layer and step: the mean links [*positions, inputs, outputs], and those of each of some images.
+    # By layer and step: the mean links [*positions, inputs, outputs], and the links of each donor.
     mean: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     donors: dict[tuple[str, int], Tensor] = field(default_factory=dict)
-    # Uniform links times this give the layer its usual mean activation, where any do.
+    # By layer: the factor on uniform links that gives the usual mean activation, if there is one.
     scale: dict[str, float] = field(default_factory=dict)
 
 
@@ -73,7 +73,10 @@ def learn_reference(model: LiveModel, batches: Any, iterations: int | None, seed
 
 
 def _activations_by_scale(model: LiveModel, run: CapturedBatch, name: str, total: float) -> list[float]:
-    """The layer's summed activation as routed, then under uniform links of `total` times each power of 2 to 2J."""
+    """The layer's summed activation as routed, and then under uniform links that sum to `total` times 1/4, 1/2, ...
+
+    The factor doubles until it is at least twice the number of parents.
+    """
     parents = run.trace[name].links[-1].shape[-1]
     powers = range(LOWEST_POWER, math.ceil(math.log2(parents)) + 2)
     scaled = (model.rerun(run, partial(uniform_links, total * 2.0**power), [name]) for power in powers)
@@ -82,7 +85,7 @@ def _activations_by_scale(model: LiveModel, run: CapturedBatch, name: str, total
 
 
 def _matching_scale(activations: np.ndarray) -> float | None:
-    """None where no scale matches, as in Group routing, which divides it out."""
+    """The scale at which uniform links give the routed activation. Group routing ignores scale, so it has none."""
     from scipy.interpolate import PchipInterpolator  # late: only interventions need it
 
     routed, *uniform = activations

@@ -1,4 +1,4 @@
-"""Running a batch again under each kind of other links, and comparing each example's answers."""
+"""Running a batch again under each kind of replacement links, and comparing each example's answers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ KINDS = ("uniform", "matched", "random", "frozen", "shuffled", "hardened")
 REMOVED = "removed"  # a run for each expert, so only on request
 NEED_REFERENCE = ("matched", "frozen", "shuffled")
 WHOLE_MODEL = "(all)"
-ROUNDING = 1e-3  # of the largest score
+ROUNDING = 1e-3  # The control may move a score by this fraction of the largest one.
 
 
 class NoDonor(Exception):
@@ -33,9 +33,9 @@ class NoDonor(Exception):
 
 
 class LinkReplacer:
-    """One serves all the groups of an analysis, so that each batch is rerun once, and whole.
+    """Reruns batches with replaced links. All groups share one instance, so that each batch is rerun only once.
 
-    Without `kinds`, it runs those that suit each layer. `experts` are those to remove, if not each in turn.
+    Without `kinds`, it runs those that suit each layer. Without `experts`, the kind "removed" takes each in turn.
     """
 
     def __init__(
@@ -70,13 +70,15 @@ class LinkReplacer:
                 changes = self._changes(run, output, layers, kind, expert)
             except NoDonor:
                 self.given_up.add(kind)
-                self.model.note("No shuffled run: the reference examples have another length than those scored.")
+                self.model.note(
+                    "The shuffled intervention was left out: the reference examples differ in length from those scored."
+                )
                 continue
             except NotApplicable as reason:  # as where a gate looks its experts up, and cannot choose others
                 if self.kinds or kind == "identity" or not any(self.sparse.values()):
                     raise
                 self.given_up.add(kind)
-                self.model.note(f"No {kind} run: {reason}.")
+                self.model.note(f"The {kind} intervention was left out: {reason}.")
                 continue
             scale = {"scale": self.reference.scale.get(title, math.nan) if kind == "matched" else math.nan}
             yield pd.DataFrame({"layer": title, **names, **changes, **(scale if output is None else {})})
@@ -126,7 +128,7 @@ class LinkReplacer:
             for name, size in sizes.items():
                 for expert in self.experts or range(size):
                     if expert not in range(size):
-                        raise InputError(f"layer {name} has no expert {expert!r}: its experts are 0..{size - 1}")
+                        raise InputError(f"layer {name!r} has no expert {expert!r}: its experts are 0..{size - 1}")
                     yield name, [name], REMOVED, expert
 
     def _suited(self, run: CapturedBatch, layers: list[str], kind: str) -> set[str]:
@@ -136,7 +138,10 @@ class LinkReplacer:
         sparse = [name for name in layers if self.sparse[name]]
         if kind != "shuffled" and sparse:
             layers = [name for name in layers if name not in sparse]
-            self.model.note(f"No {kind} run of a sparse gate: it cannot run all of its experts." * bool(self.kinds))
+            if self.kinds:
+                self.model.note(
+                    f"The {kind} intervention was left out for sparse gates, which cannot run all their experts."
+                )
         among_tokens = {name for name in layers if self._shuffles_tokens(run, name)}
         if not self.reference.mean:
             if self.kinds and among_tokens != set(layers):
@@ -144,14 +149,14 @@ class LinkReplacer:
             return among_tokens
         if kind == "matched" and (unmatched := [name for name in layers if name not in self.reference.scale]):
             self.model.note(
-                f"No matched run: in {', '.join(unmatched)}, no scale of uniform links gives the usual activations, "
-                "or none are shown."
+                f"The matched intervention was left out for {', '.join(unmatched)}: no scale of uniform links gives "
+                "the usual activations, or the activations could not be read."
             )
             return set(layers) - set(unmatched)
         return set(layers)
 
     def _shuffles_tokens(self, run: CapturedBatch, layer: str) -> bool:
-        """A gate that routes whole examples takes its other links from the reference, as capsules do."""
+        """Whether "shuffled" swaps links between tokens. Otherwise it takes them from reference examples."""
         trace = run.trace[layer]
         return self.sparse[layer] and (trace.links[-1].shape[-2] > 1 or trace.padding is not None)
 
@@ -188,7 +193,7 @@ class LinkReplacer:
                 return links
 
     def _random(self, examples: np.ndarray, step: int = 0, layer: str = "") -> list[np.random.Generator]:
-        """A generator for each image, so that its draws do not depend on its batch."""
+        """A generator for each example, so that its draws do not depend on its batch."""
         return [np.random.default_rng([self.seed, image, step, *layer.encode()]) for image in examples]
 
     def _check_control(self, before: Tensor, after: Tensor) -> None:
@@ -202,7 +207,7 @@ class LinkReplacer:
 
 
 def needs_reference(kind: str) -> str:
-    return f"the {kind} intervention needs reference=, batches of other examples than those scored"
+    return f"the {kind} intervention needs reference=, batches of examples that are not among those scored"
 
 
 def hardened(links: Tensor) -> Tensor:

@@ -9,16 +9,16 @@ from routelens.analyses.robust.changes import bounds
 from routelens.capture.captured import CapturedBatch
 from routelens.errors import NotApplicable
 
-PGD_PATH = 2.5  # radii that PGD's steps add up to, so that it can cross its ball
+PGD_PATH = 2.5  # PGD's steps add up to this many radii, so that it can cross its ball.
 
 
 def attacked(
     run: Callable[[Tensor], CapturedBatch], inputs: Tensor, radii: Sequence[float], steps: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each of the growing `radii`, the attacked inputs and whether the model withstood all that was tried so far.
+    """For each of the growing `radii`, yield the attacked inputs and which examples have withstood every attack.
 
-    One step is FGSM. With more, FGSM is tried first. An input that has fooled the model is kept, since it lies in
-    every larger ball too. So neither a larger radius nor PGD can report a higher accuracy.
+    One step is FGSM. With more steps, FGSM is tried first and then PGD. An input that has fooled the model is kept,
+    since it lies in every larger ball too. So neither a larger radius nor PGD can report a higher accuracy.
     """
 
     def look(inputs: Tensor, uphill: bool = True) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ class Change(NamedTuple):
 
 
 def bounds(inputs: Tensor) -> tuple[Any, Any]:
-    """An image stays within 0..1, or within its own range if that is wider. Other inputs have no bounds."""
+    """The range that a changed input must stay in: 0 to 1 for an image, or its own if wider. Others have none."""
     if inputs.ndim != 4:
         return -torch.inf, torch.inf
     return inputs.amin((1, 2, 3), keepdim=True).clamp_max(0), inputs.amax((1, 2, 3), keepdim=True).clamp_min(1)
@@ -73,7 +73,7 @@ CHANGES = {
     "rotation": Change("degrees", (15, 30, 45, 60), lambda x, by, draws: _affine(x, degrees=by * _signs(draws))),
     "shift": Change("pixels", (2, 4, 6, 8), lambda x, by, draws: _affine(x, pixels=by * directions(draws))),
     "scale": Change(
-        "factor less 1",
+        "factor minus 1",
         (0.1, 0.25, 0.5, 1),
         lambda x, by, draws: _affine(x, stretch=float(1 + by) ** _signs(draws)[:, None]),
     ),

@@ -20,7 +20,7 @@ Pairs = tuple[Tensor, Tensor]  # places among a layer's positions and inputs, be
 
 
 class InputFollower:
-    """Shows the model noise, in place and shifted. An input has gone to the one whose response now matches its own."""
+    """Finds where each input of a layer moves, by matching its responses to noise before and after the shift."""
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = {name or "layer": module for name, module in named_modules(model)}
@@ -30,7 +30,7 @@ class InputFollower:
         return self
 
     def pairs(self, run: Callable[[Tensor], CapturedBatch], like: Tensor, right: int, down: int) -> dict[str, Pairs]:
-        """By layer, for images `like` these. A layer whose inputs do not move with the image is left out."""
+        """The pairs of each layer, for images shaped `like` these. A layer whose inputs do not move is left out."""
         if (key := (like.shape[1:], right, down)) not in self._found:
             channels, rows, columns = like.shape[1:]
             coarse = torch.rand(
@@ -43,7 +43,10 @@ class InputFollower:
         return self._found[key]
 
     def _responses(self, run: Callable[[Tensor], CapturedBatch], images: Tensor) -> dict[str, Tensor]:
-        """[positions · inputs, features]. A dense layer has other weights at each place, so its poses stand in."""
+        """Each layer's response to the probes, as [positions · inputs, features].
+
+        A dense layer has different weights at each place, so its input poses are compared instead of its links.
+        """
         given: dict[str, Any] = {}
 
         def note(name: str, module: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -54,7 +54,7 @@ class StepEditor:
         shared = not all(span.stride or span.size == 1 for span in step.layout.spans)
         if shared and not torch.allclose(step.layout.read(tensor), links.to(before), rtol=1e-2, equal_nan=True):
             self.warn(
-                f"{name} keeps one set of links for all images or positions at some steps; "
+                f"{name} keeps one set of links for all examples or positions at some steps; "
                 "there, the replacement for the first one serves for all"
             )
         return [tensor]

@@ -17,9 +17,17 @@ def mark(
     batch: int | None = 0,
     name: str | None = None,
 ) -> Tensor:
-    """Write `c = routelens.mark(c, ...)` where each iteration's links are about to be used. Returns `links`.
+    """Point out a model's links, where routelens cannot find them itself.
 
-    `inputs`, `outputs` and `batch` are axes of `links`; all others are positions. `name` names the layer.
+    Write `c = routelens.mark(c)` in the routing loop, just before each iteration's coupling coefficients are used.
+    Outside `capture` and the analyses, it does nothing.
+
+    - `links`: the coupling coefficients of one iteration.
+    - `inputs`, `outputs`: the axis or axes of `links` that run over the children, and over the parents.
+    - `batch`: the axis that runs over the examples, or None if there is none. All other axes count as positions.
+    - `name`: the layer's name; by default, that of its module.
+
+    Returns the links, or their replacement during an intervention. The model must go on with what it returns.
     """
     if not isinstance(links, Tensor):
         raise InputError(f"mark takes a tensor of links, not {type(links).__name__}")

@@ -86,7 +86,7 @@ def _marked_layout(graph: OpGraph, node: int, full: tuple[int, ...], examples: i
         size, stride = spans[batch_axis]
         batch = Span(graph.batch_size, 0)
         if size % batch.size:
-            raise Unreadable(f"its batch axis has size {size}, but the model was given {batch.size} images")
+            raise Unreadable(f"its batch axis has size {size}, but the model was given {batch.size} examples")
         # Positions may be folded into that axis, inside or outside the batch.
         batch = graph.batch.get(node) or Span(batch.size, stride * size // batch.size)
         if (place(batch, shape) or [None])[0] != batch_axis and batch.size > 1:

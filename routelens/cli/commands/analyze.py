@@ -9,7 +9,7 @@ from routelens.cli.analysis_command import Request, shared_options
 @click.argument("names", nargs=-1, required=True, metavar="ANALYSIS...")
 @shared_options
 def command(names: tuple[str, ...], **values: Any) -> None:
-    """Several analyses from one pass over the data, as in `analyze entropy agreement`."""
+    """Run several analyses from one pass over the data, as in `routelens analyze entropy agreement`."""
     from routelens.analyses.analysis import find_analysis
 
     for name in names:  # before any data is read

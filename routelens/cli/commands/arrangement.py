@@ -18,9 +18,20 @@ from routelens.cli.output import Output
 @click.argument("more_models", nargs=-1, metavar="[MORE MODELS]")
 @options.foreign_options
 @options.swapped_options
-@click.option("--other", type=options.FOLDER, required=True, help="A folder of images of other things.")
+@click.option(
+    "--other",
+    type=options.FOLDER,
+    required=True,
+    help="A folder of images that show other things than the swapped object.",
+)
 @click.option("--layer", "layers", multiple=True, help="A module to read. May be repeated.", show_default="each block")
-@click.option("--parts", metavar="PART,...", default="", help="Cut tiles of these.", show_default="all but the brows")
+@click.option(
+    "--parts",
+    metavar="PART,...",
+    default="",
+    help="The parts to cut out and rearrange.",
+    show_default="all but the brows",
+)
 @click.option("--batch-size", type=click.IntRange(2), default=16, show_default=True, help="Images at a time.")
 @options.together(
     options.limit_option, options.device_option, options.seed_option, options.plugin_option, options.output_options
@@ -38,7 +49,10 @@ def command(
     overwrite: bool,
     **foreign: Any,
 ) -> None:
-    """Which layers of any vision model tell parts in their places from the same parts permuted."""
+    """Which layers of a vision model notice how the parts of an object are arranged?
+
+    Each layer is tested on telling parts in their right places from the same parts in swapped places.
+    """
     from routelens.analyses.arrangement import arrangement_result
     from routelens.cli.several import open_models
 

@@ -13,13 +13,14 @@ USUAL_LIMIT = 1000
 @analysis_options
 @iters_option()
 @click.option("--poses", is_flag=True, help="Save each layer's output poses too.")
-@click.option("--votes", is_flag=True, help="Save its votes too, which are many times the size of its links.")
+@click.option("--votes", is_flag=True, help="Save each layer's votes too. They are many times the size of the links.")
 def command(
     out: Path, as_json: bool, overwrite: bool, iters: list[int] | None, poses: bool, votes: bool, **inputs: Any
 ) -> None:
-    """Save every link to trace.npz, which the analyses take as --model.
+    """Save the links of every iteration to trace.npz.
 
-    It reads 1,000 images unless --limit says otherwise.
+    The analyses take that file as --model, and then need neither the model nor the data. The command reads 1,000
+    examples unless --limit says otherwise.
     """
     from itertools import islice
 

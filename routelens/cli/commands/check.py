@@ -33,12 +33,14 @@ def _as_row(finding: Any) -> dict[str, Any]:
 @options.together(options.model_options, options.data_options, options.json_option)
 @click.option("--input-shape", callback=_shape, help="Use random inputs of this shape, such as 1152,8, and no data.")
 def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
-    """Look for faults in a model's routing, trained or not. Exits with 1 if there are any.
+    """Look for faults in a model's routing code, such as a softmax over the wrong axis.
 
-    It uses one batch: 8 images unless --limit says otherwise, from the bundled sample if nothing names other data.
+    The model need not be trained. It is run on one batch of 8 examples, unless --limit says otherwise. Without --data,
+    your own model gets the bundled sample. The exit status is 1 if a fault is found.
     """
     import torch
 
+    from routelens.analyses.words import counted
     from routelens.capture.opening import adapter_for
     from routelens.checks import check
     from routelens.cli.subject import open_model, open_subject, without_data_options
@@ -50,16 +52,16 @@ def command(as_json: bool, input_shape: list[int] | None, **inputs: Any) -> int:
             raise click.UsageError("give --data or --input-shape, not both")
         model = adapter_for(open_model(**without_data_options(inputs)))
         torch.manual_seed(inputs["seed"])
-        findings, caption = check(model, torch.rand(count, *input_shape)), f"{model.description}; {count} random input"
-        caption += "s" * (count != 1)
+        findings = check(model, torch.rand(count, *input_shape))
+        caption = f"{model.description}; {counted(count, 'random input')}"
     else:
         inputs["data"] = inputs["data"] or ("sample" if names_code(inputs["model"]) else None)
         inputs["limit"] = inputs["limit"] and count
         subject = open_subject(**inputs, usual_limit=count)
         model, batches = adapter_for(subject.model), subject.images
         findings = check(model, batches)
-        examples = ("passage" if subject.texts else "image") + "s" * (len(batches.rows) != 1)
-        caption = f"{model.description}; {len(batches.rows)} {examples} of {batches.dataset.description}"
+        examples = counted(len(batches.rows), "passage" if subject.texts else batches.dataset.noun)
+        caption = f"{model.description}; {examples} of {batches.dataset.description}"
 
     click.echo("\n  ".join([caption, *findings.layers]), err=as_json)
     if as_json:

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 HELD_OUT = {
     "yes": "held-out faces",
-    "no": "faces, training faces among them",
-    "unknown": "faces, not known to be held out",
+    "no": "faces, some of which it trained on",
+    "unknown": "faces, which it may have trained on",
 }
 
 
@@ -31,7 +31,11 @@ HELD_OUT = {
 @click.argument("more_models", nargs=-1, metavar="[MORE CHECKPOINTS]")
 @options.foreign_options
 @options.swapped_options
-@click.option("--face-class", help="Its name or number.", show_default="the class that holds these faces")
+@click.option(
+    "--face-class",
+    help="The name or number of the class that stands for faces.",
+    show_default="the class that holds these faces",
+)
 @options.together(
     options.limit_option,
     options.batch_size_option,
@@ -51,7 +55,10 @@ def command(
     overwrite: bool,
     **foreign: Any,
 ) -> None:
-    """How far the face score falls when parts are swapped, against controls."""
+    """Does a model's face score fall when the parts of a face are swapped? (Venkataraman et al.)
+
+    Swapped faces are compared with intact ones, and with controls that have the same edits but no swap.
+    """
     import pandas as pd
 
     from routelens.analyses.compositionality import (
@@ -94,7 +101,7 @@ def command(
     else:
         _print(table, caption, output)
     for name, rows in table.groupby("model", sort=False):
-        output.say(f"{name}, against in_place: {against_baselines(rows)}")
+        output.say(f"{name}, against the in_place control: {against_baselines(rows)}")
     for name in runs.model[runs.collapsed]:
         output.say(f"{name} is a collapsed run: it is hardly better than guessing, so its fall means nothing.")
     output.done()
@@ -150,4 +157,4 @@ def _print(table: pd.DataFrame, caption: str, output: Output) -> None:
         "\nAUROC of the score: the chance that a control outscores a swapped face. Brackets are 95% intervals.",
     )
     if (table.people == 1).any():
-        output.say("The faces of one person give no interval.")
+        output.say("There are no intervals, because all the faces are of one person.")

@@ -9,14 +9,25 @@ from routelens.errors import InputError
 
 @click.command("evaluate")
 @shared_options
-@click.option("--router", help="Route with another router. uniform and random replace only the links.")
-@click.option("--router-option", multiple=True, callback=name_value_pairs, help="NAME=VALUE. May be repeated.")
-@click.option("--links", type=click.Choice(["routed", "uniform", "random"]), help="Replace the router's links.")
-@click.option("--link-scale", type=click.FloatRange(0), help="Mean link of a baseline.", show_default="1 / outputs")
+@click.option("--router", help="Route with another router. uniform and random keep the router and replace its links.")
+@click.option(
+    "--router-option",
+    multiple=True,
+    callback=name_value_pairs,
+    help="An option of the router, as NAME=VALUE. May be repeated.",
+)
+@click.option(
+    "--links",
+    type=click.Choice(["routed", "uniform", "random"]),
+    help="Use the router's links, or uniform or random ones.",
+)
+@click.option(
+    "--link-scale", type=click.FloatRange(0), help="Mean size of uniform or random links.", show_default="1 / outputs"
+)
 def command(
     router: str | None, router_option: dict[str, Any], links: str | None, link_scale: float | None, **values: Any
 ) -> None:
-    """Measure accuracy, as trained or under other routing, rotation or shift."""
+    """Measure accuracy, either as trained or with other routing, rotation or shift."""
     from routelens.models import capsule_layers, rerouted
 
     request = Request.of(**values)

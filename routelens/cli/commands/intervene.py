@@ -2,7 +2,10 @@ import click
 
 from routelens.cli.analysis_command import analysis_command
 
-KINDS = "uniform, matched, random, frozen, shuffled or hardened; or removed, for each expert in turn. May be repeated."
+KINDS = (
+    "What replaces the links: uniform, matched, random, frozen, shuffled or hardened. The kind removed leaves out "
+    "each expert in turn. May be repeated."
+)
 
 command = analysis_command(
     "intervene",
@@ -11,6 +14,10 @@ command = analysis_command(
         "--expert", "experts", type=click.IntRange(0), multiple=True, help="Remove this expert. May be repeated."
     ),
     layers=click.option(
-        "--layer", "layers", multiple=True, help="A routed layer. May be repeated.", show_default="all"
+        "--layer",
+        "layers",
+        multiple=True,
+        help="A routed layer whose links are replaced. May be repeated.",
+        show_default="all",
     ),
 )

@@ -26,10 +26,10 @@ def command(
     overwrite: bool,
     **inputs: Any,
 ) -> None:
-    """Draw routing over training, from the checkpoints of one run or a folder of them.
+    """Draw how routing changed over training, from the checkpoints of one run or a folder of them.
 
-    Each is measured on the same 128 examples, unless --limit says otherwise. The step is the one that `train` saved,
-    or else the last number in the file's name.
+    Each checkpoint is measured on the same 128 examples, unless --limit says otherwise. Its step is the one that
+    `train` saved in it, or else the last number in its file name.
     """
     from routelens.cli.subject import open_model, open_subject, without_data_options
     from routelens.training.checkpoints import files_in, monitor_of

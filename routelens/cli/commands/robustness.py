@@ -2,7 +2,9 @@ import click
 
 from routelens.cli.analysis_command import analysis_command
 
-CHANGES = "rotation, shift, scale, shear, affine, noise, occlusion, fgsm or pgd. May be repeated."
+CHANGES = (
+    "How to change the input: rotation, shift, scale, shear, affine, noise, occlusion, fgsm or pgd. May be repeated."
+)
 
 command = analysis_command(
     "robustness",

@@ -9,7 +9,13 @@ from routelens.cli.output import Output
 
 @click.command("score-routers")
 @click.argument("names", nargs=-1)
-@click.option("--task", "tasks", multiple=True, show_default="all", help="A kind of planted votes. May be repeated.")
+@click.option(
+    "--task",
+    "tasks",
+    multiple=True,
+    show_default="all",
+    help="A task, which is one way of making the votes. May be repeated.",
+)
 @click.option(
     "--router-option",
     multiple=True,
@@ -29,9 +35,9 @@ def command(
     as_json: bool,
     overwrite: bool,
 ) -> None:
-    """Score routers on planted votes, whose true parents are known. Nothing is trained.
+    """Score routers on synthetic votes whose true parents are known. Nothing is trained.
 
-    With no NAMES it scores every router, a plugin's included.
+    Without NAMES it scores every router, including those that a plugin registers.
     """
     from routelens.csv_files import write_csv
     from routelens.drawing import save_figure
@@ -47,8 +53,11 @@ def command(
     with output.saving("router_scores") as folder:
         write_csv(table, folder / "router_scores.csv")
         save_figure(plot_router_scores(table), folder / "router_scores")
-    output.show(table if as_json else overview(table), f"Means over {table.task.nunique()} kinds of planted votes")
+    output.show(
+        table if as_json else overview(table),
+        f"Means over the tasks ({table.task.nunique()}), which are sets of votes with known parents",
+    )
     if len(plans) != 1:
         for router, won in best_routers(table).items():
-            output.say(f"{router} has the lowest Brier score on: {', '.join(won)}")
+            output.say(f"{router} has the best (lowest) Brier score on: {', '.join(won)}")
     output.done()

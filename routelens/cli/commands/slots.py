@@ -10,6 +10,6 @@ USUAL_LIMIT = 256  # enough to find a few images of each group
 @click.command("slots")
 @shared_options
 def command(**values: Any) -> None:
-    """Each slot's mask on the image, for Slot Attention and Soft MoE."""
+    """Draw each slot's mask on the image, for Slot Attention and Soft MoE."""
     request = Request.of(**values, usual_limit=USUAL_LIMIT)
     request.output.publish(request.analyze(["slots"]))

@@ -38,15 +38,20 @@ def _flag(spec: Field[Any]) -> Callable[[Any], Any]:
     help="Checkpoint to write.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace --out, once the new run has finished.")
-@click.option("--preset", multiple=True, help="Named settings, such as p2 or p1-fashion-caps1. May be repeated.")
-@click.option("--config", type=options.FILE, help="Settings in TOML.")
+@click.option(
+    "--preset",
+    multiple=True,
+    help="A named group of settings, such as p2 (Paik et al.) or p1-fashion-caps1 (Venkataraman et al.). May "
+    "be repeated.",
+)
+@click.option("--config", type=options.FILE, help="A TOML file of settings, named as these flags are.")
 @options.together(options.device_option, options.data_dir_option, options.plugin_option, *map(_flag, FIELDS.values()))
 @click.pass_context
 def command(context: click.Context, /, out: Path, **values: Any) -> None:
-    """Train a model. The same command resumes a run that was killed.
+    """Train a model. If a run is interrupted, the same command resumes it.
 
-    Flags override --config, which overrides --preset, which overrides the defaults of the data set, those of
-    the architecture, and those shown here.
+    Settings are taken from the first of these that has them: the flags, --config, --preset, the data set's defaults,
+    the architecture's defaults, and the defaults shown here.
     """
     import pandas as pd
 

@@ -1,4 +1,4 @@
-"""P2's network: ResNet-34 and a capsule head, whose form follows the paper that the router came from."""
+"""The network of Paik et al.: ResNet-34 and a capsule head, whose form follows the paper of each router."""
 
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from routelens.routing import Routing
 
 FEATURES, TYPES, DIM = 512, 32, 16
 PLAIN_STEMS = {  # (width, kernel, stride) of each convolution
-    "two-layer": [(256, 3, 2), (FEATURES, 3, 2)],  # P2's ablation
+    "two-layer": [(256, 3, 2), (FEATURES, 3, 2)],  # the ablation of Paik et al.
     "small": [(32, 3, 2), (64, 3, 2), (64, 3, 2), (128, 3, 1), (FEATURES, 1, 1)],  # ResNet-34's output grid, for a CPU
 }
 UNPOOLED = ("em", "group")  # they weigh inputs by a separate activation
