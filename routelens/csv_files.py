@@ -21,6 +21,8 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that spreadsheets save
 SEPARATORS = ",;\t|"
 TITLE_LINES = 20  # that may stand above the header
+# Layers are named in lower case, so one that is called "mean" does not match.
+TOTAL_LABEL = re.compile(r"(Grand [Tt]otal|Totals?|Sum|Average|Mean|TOTALS?|SUM|AVERAGE|MEAN):?")
 
 
 def as_text(cell: object) -> object:
@@ -51,6 +53,8 @@ def read_csv(
     import pandas as pd
 
     table = _cells(path, [*text, *(numbers or ())])
+    if numbers is not None:
+        _refuse_a_total(table, path)
     for name in table.columns.difference([*text, *maybe_text]) if numbers is not None else ():
         values = pd.to_numeric(table[name], errors="coerce")
         if (odd := table[name][values.isna() & (table[name] != "")]).empty:
@@ -60,6 +64,19 @@ def read_csv(
         elif name in (numbers or ()) or not other_text:
             raise InputError(f"the column {name} of {path} holds {odd.iloc[0]!r}; write numbers like 1234.5")
     return table
+
+
+def _refuse_a_total(cells: pd.DataFrame, path: Path) -> None:
+    """A row of totals that someone added at the end would be drawn as one more layer or model."""
+    if len(cells) < 2:
+        return
+    above, last = cells.iloc[:-1], cells.iloc[-1]
+    is_labelled = any(TOTAL_LABEL.fullmatch(cell) and cell not in set(above[name]) for name, cell in last.items())
+    # Under any other label, it is known by its numbers: each is the sum of its column.
+    sums = {name: above[name].map(as_number).sum() for name, cell in last.items() if math.isfinite(as_number(cell))}
+    adds_up = all(math.isclose(as_number(last[name]), total, rel_tol=1e-3) for name, total in sums.items())
+    if is_labelled or (adds_up and len(above) > 2 and any(sums.values())):
+        raise InputError(f"the last row of {path} looks like a total of the rows above it; delete that row")
 
 
 def as_number(cell: str) -> float:

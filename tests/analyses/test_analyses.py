@@ -115,7 +115,7 @@ def test_uniform_links_sum_to_the_number_of_layers():
 @pytest.mark.parametrize(
     ("analysis", "data", "message"),
     [
-        (routelens.entropy, [], "no images"),
+        (routelens.entropy, [], "no examples"),
         (routelens.agreement, [torch.rand(2, 1, 28, 28)], "needs labels"),
         (routelens.evaluate, [(torch.rand(1, 1, 28, 28), torch.tensor([10]))], "label 10"),
         (routelens.polarization, [torch.full((1, 1, 28, 28), torch.nan)], "not finite"),

@@ -17,6 +17,7 @@ from PIL import Image
 
 import routelens
 from routelens import InputError
+from routelens.csv_files import read_csv
 from routelens.data.images import read_image
 
 VERSION_1 = Path(__file__).parents[1] / "formats/version1"
@@ -175,7 +176,20 @@ def test_results_with_decimal_commas_or_a_changed_name_are_refused(results, caps
     saved_again(results, sep=";", decimal=",")
     assert "write numbers like" in refusal(capsys, "figures", "--out", results)
     (results / "runs.csv").write_text(clean.replace(",0.4,", ",0.40,"))
-    assert "of no row" in refusal(capsys, "figures", "--out", results)
+    assert "matches no row" in refusal(capsys, "figures", "--out", results)
+
+
+@pytest.mark.parametrize(("label", "how"), [("Total", "sum"), ("Summe", "sum"), ("", "sum"), ("Average", "mean")])
+def test_a_total_row_added_in_a_spreadsheet_is_refused(results, capsys, label, how):
+    table = pd.read_csv(results / "polarization.csv")
+    table.loc[len(table)] = {"layer": label, **table.select_dtypes("number").agg(how).round(3)}
+    table.to_csv(results / "polarization.csv", index=False)
+    assert "looks like a total" in refusal(capsys, "figures", "--out", results)
+
+
+def test_rows_that_only_resemble_a_total_are_kept():
+    Path("a.csv").write_text("layer,iterations,entropy\nmean,1,1\nmean,2,1\ntotal,3,1\n")
+    assert read_csv(Path("a.csv")).layer.tolist() == ["mean", "mean", "total"]
 
 
 def test_a_damaged_results_folder_stops_no_other(results, capsys):

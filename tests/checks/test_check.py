@@ -145,8 +145,8 @@ def test_faults_in_our_own_layers(monkeypatch):
     ("model", "images", "message"),
     [
         (nn.Flatten(), torch.ones(2, N, N), "no routing was found"),
-        (styles.Plain(), torch.full((2, N, N), math.nan), "images hold NaN"),
-        (styles.Plain(), [], "no images"),
+        (styles.Plain(), torch.full((2, N, N), math.nan), "inputs hold NaN"),
+        (styles.Plain(), [], "no examples"),
         ("ckpt.pt", torch.ones(2, N, N), "must be a torch.nn.Module"),
     ],
 )

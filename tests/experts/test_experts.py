@@ -47,7 +47,10 @@ def test_counts_by_hand():
     pairs = result.details["experts_coactivation"].set_index(["expert", "other"]).coactivation
     assert [pairs[0, 1], pairs[1, 0], pairs[0, 2], pairs[1, 2]] == pytest.approx([2 / 3, 1, 1 / 3, 0])
     assert 3 not in pairs  # it has no tokens to share
-    assert "expert 0 takes 50.0%, or 2.00 times" in result.summary and "drops 25.0%" in result.summary
+    assert (
+        "expert 0 takes 50.0%, or 2.00 times" in result.summary
+        and "25.0% of the tokens reach no expert" in result.summary
+    )
 
 
 def test_the_load_of_a_dense_gate_is_its_weights():

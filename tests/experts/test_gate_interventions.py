@@ -126,7 +126,7 @@ def test_the_summary_names_only_what_an_interval_shows(low, named):
     result = routelens.analyze(model, inputs_for(model), "intervene", kinds="random", experts=3)["intervene"]
     table = result.table.assign(loss_change=0.2, loss_change_low=low, loss_change_high=0.4 - low)
     said = result.analysis.summary(table)
-    assert ("matters most" in said) == ("is missed most" in said) == ("told from 0" not in said) == named
+    assert ("matters most" in said) == ("does the most harm" in said) == ("could be chance" not in said) == named
 
 
 def test_a_gate_that_cannot_choose_keeps_the_other_interventions():
@@ -134,7 +134,10 @@ def test_a_gate_that_cannot_choose_keeps_the_other_interventions():
     model.model.layers[0].mlp.gate.tid2eid.copy_(torch.rand(VOCABULARY, EXPERTS).topk(2).indices)
     results = routelens.analyze(model, inputs_for(model), "intervene")
     assert results["intervene"].table.intervention.tolist() == ["identity", "uniform", "hardened"]
-    assert results.notes[0].startswith("No random run") and "does not choose them" in results.notes[0]
+    assert (
+        results.notes[0].startswith("The random intervention was left out")
+        and "does not choose them" in results.notes[0]
+    )
 
 
 def test_a_gates_mark_whose_result_is_dropped_is_an_error():

@@ -111,7 +111,7 @@ def test_code_beside_a_model_never_runs(folder, copied, tmp_path, capsys):
 def test_one_passage_shows_no_effect(folder, tmp_path, capsys):
     assert run_cli(*command("intervene", folder, tmp_path, "--limit", 1, "--kind", "random", "--expert", 3)) == 0
     said = capsys.readouterr().out
-    assert "1 passage of" in said and "No layer alone is shown" in said and " most" not in said
+    assert "1 passage of" in said and "no layer is shown" in said and " most" not in said
 
 
 def test_an_incomplete_folder_is_refused(folder, copied, tmp_path, capsys):
@@ -123,7 +123,7 @@ def test_an_incomplete_folder_is_refused(folder, copied, tmp_path, capsys):
     change(copied / "config.json", num_hidden_layers=3)
     assert "of its weights" in refusal(capsys, *arguments)
     (copied / "config.json").unlink()
-    assert "no folder with a config.json" in refusal(capsys, *arguments)
+    assert "not a folder with a config.json" in refusal(capsys, *arguments)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_an_autoencoder_is_judged_by_its_output():
 def test_the_report_draws_masks_and_no_parse_tree():
     report = routelens.build_report(SlotAutoencoder(), scenes())
     said = report.findings["SlotAutoencoder"]
-    assert "3.0 of 3 slots win" in said["slots"] and "one slot each" in said["entropy"]
+    assert "3.0 of 3 slots are the strongest" in said["slots"] and "one slot for each token" in said["entropy"]
     assert "the output changes by" in said["interventions"] and "parse" not in report.html.lower().split("base64")[0]
     with pytest.raises(routelens.NotApplicable, match="routelens slots"):
         routelens.parse_tree(nn.Sequential(SoftMoE(), nn.Flatten()), scenes()[0])

@@ -161,7 +161,7 @@ def test_a_reconstruction_is_not_taken_for_scores():
         (Lengths(), lambda x: {"names": ["a", "b"]}, "a row for each example"),
         (Lengths(), lambda x: [(x, torch.arange(3))], "labels of 2 examples"),
         (Lengths(), lambda x: [(x, ["a", "b"])], "as tensors"),
-        (Lengths(), lambda x: 3, "give batches of images"),
+        (Lengths(), lambda x: 3, "give batches of examples"),
     ],
 )
 def test_what_is_no_model_or_no_batches_is_explained(analysis, model, batches, message):

@@ -218,7 +218,7 @@ def test_sums_over_the_edges_of_a_graph(add, edges):
     model, x, graph = Edges(add), torch.randn(10, 6), torch.randint(10, (2, edges))
     assert_captured_and_editable(model, x, *graph)
     findings = routelens.check(routelens.adapt(model, prepare=lambda x: (x, *graph)), x)
-    assert findings == [] and "no batch leak" in " ".join(findings.notes)
+    assert findings == [] and "not a batch leak" in " ".join(findings.notes)
 
 
 def test_marked_edges_are_counted_once_and_are_no_leak():

@@ -92,7 +92,7 @@ def test_the_matched_run_follows_links_that_do_not_sum_to_one(caplog):
     assert table.score_change["matched"] < 1e-6 < 0.5 < table.score_change["uniform"]
     with routelens.rerouted(model, router="group"):  # which divides any scale out
         assert intervene(model, votes, [torch.randn(4, 5, 2, 3)], kinds="matched").intervention.tolist() == ["identity"]
-    assert "No matched run: in layer" in caplog.text
+    assert "matched intervention was left out for layer" in caplog.text
 
 
 def test_random_links_span_their_range_and_follow_the_seed():
@@ -125,7 +125,7 @@ def test_accuracy_is_paired_and_read_in_words():
     row = by_kind(table).loc["uniform"]
     assert [row.accuracy_before, row.accuracy, row.corrected, row.spoiled] == pytest.approx([0.9, 0.1, 0.1, 0.9])
     assert row.change_low < row.change == pytest.approx(-0.8)
-    assert "routing each image in its own way" in sentence("intervene", table)
+    assert "routing each example in its own way" in sentence("intervene", table)
     one_wiring = intervene(SideBySide(layer=3), [(images[:30], labels[:30])], [images[:5]])
     assert "fixed wiring" in sentence("intervene", one_wiring)
     idle = intervene(SideBySide(layer=1), [(images, labels)], [images])

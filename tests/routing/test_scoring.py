@@ -75,7 +75,7 @@ def test_the_command_scores_every_router_and_a_plugin(tmp_path, capsys):
     table = pd.read_csv(tmp_path / "router_scores.csv")
     assert set(table.router) == expected and set(table[table.untrained].router) == {"gated", "self-routing"}
     printed = capsys.readouterr().out
-    assert "gated (untrained)" in printed and "leave-one-out has the lowest Brier score on: clutter" in printed
+    assert "gated (untrained)" in printed and "leave-one-out has the best (lowest) Brier score on: clutter" in printed
     assert (tmp_path / "router_scores.png").exists()
 
 
