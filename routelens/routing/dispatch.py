@@ -8,7 +8,7 @@ from torch import Tensor
 
 from routelens.errors import InputError
 from routelens.kernels import switch
-from routelens.routing import fused, history
+from routelens.routing import fused, history, traced
 from routelens.routing.fused_check import trusted
 from routelens.routing.loop import iterate
 from routelens.routing.plan import LinkEdit, Routing
@@ -77,4 +77,6 @@ def run(plan: Routing, router: Router, votes: Votes, activations: Tensor | None)
         # `index` fixes a size that torch.compile would leave open.
         if trusted(given.device, given.dtype, torch.is_grad_enabled(), *[index(size) for size in form[:3]], *form[3:]):
             return fused.FusedResult(plan, router, votes)
+    if traced.takes(plan, router, votes):
+        return traced.route(plan, router, votes, activations)
     return iterate(plan, router, votes, activations, history.kept_of(plan.iterations))

@@ -36,12 +36,12 @@ class MeanFit(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """Each vote against some poses that each output may have."""
+    """Some poses that each output may have: the votes of their owners, and then the mean if not every vote is one."""
 
-    owners: Tensor  # [..., outputs, candidates]: whose votes the poses are. The mean, if it follows them, has no owner.
-    is_other: Tensor  # [..., outputs, candidates, inputs], like the rest: 0 for a candidate's owner, else 1
-    ratios: Tensor  # 0 for the owner
-    errors: Tensor | None
+    owners: Tensor | None  # [..., outputs, owners]; None if every vote is a candidate
+    is_other: Tensor  # [..., outputs, candidates, inputs]: 0 for a candidate's owner, else 1
+    products: Tensor  # [..., outputs, owners, inputs]: the dot products of the two votes
+    squares: Tensor  # the same shape: the mean of their squared lengths
 
 
 def standardised(children: Children) -> StandardVotes:
@@ -52,7 +52,7 @@ def standardised(children: Children) -> StandardVotes:
     mean_square = (squares * weights).mean((-2, -1), keepdim=True) / weights.mean(-1, keepdim=True)
     variance = mean_square / votes.shape[-1] + TINY**2
     scale = variance.sqrt()
-    return StandardVotes(votes / scale.unsqueeze(-1), squares / variance, weights, scale)
+    return StandardVotes(votes * (1 / scale).unsqueeze(-1), squares / variance, weights, scale)
 
 
 def fit_means(given: StandardVotes, links: Tensor, v: Tensor) -> MeanFit:
@@ -68,26 +68,34 @@ def fit_means(given: StandardVotes, links: Tensor, v: Tensor) -> MeanFit:
     return MeanFit(sums / (v / (1 - v) + counts), shares, others, agreement, errors / dim, log_ratios)
 
 
-def fit_candidates(given: StandardVotes, means: MeanFit, rank: Tensor, v: Tensor, with_errors: bool) -> Candidates:
+def choose_candidates(given: StandardVotes, rank: Tensor) -> Candidates:
     """Every vote is a candidate. If there are too many, those of highest `rank` are, and so is the mean."""
     inputs, dim = given.votes.shape[-2:]
     numbers = torch.arange(inputs, device=rank.device)
-    owners, poses, pose_squares = numbers.expand_as(rank), given.votes, given.squares
+    owners, rows, poses, pose_squares = None, numbers, given.votes, given.squares
     if inputs > MOST_CANDIDATES:
         owners = rank.topk(MOST_CANDIDATES).indices
+        rows = pad(owners, (0, 1), value=-1)
         # take_along_dim would fix the batch size of an exported model.
         poses = poses.gather(-2, owners.unsqueeze(-1).expand(*owners.shape, dim))
         pose_squares = pose_squares.gather(-1, owners)
+    is_other = (rows.unsqueeze(-1) != numbers).to(poses.dtype)
+    squares = pose_squares.unsqueeze(-1) / 2 + given.squares.unsqueeze(-2) / 2
+    return Candidates(owners, is_other, poses @ given.votes.mT, squares)
+
+
+def candidate_ratios(candidates: Candidates, means: MeanFit, v: Tensor) -> Tensor:
+    """[..., outputs, candidates, inputs]: each vote's likelihood under each candidate, over that by chance."""
     # Two votes for one pose have the correlation 1 − v.
-    products, squares = poses @ given.votes.mT, pose_squares.unsqueeze(-1) / 2 + given.squares.unsqueeze(-2) / 2
-    correlation, unexplained = (1 - v).unsqueeze(-1), (v * (2 - v)).unsqueeze(-1)
-    log_ratios = (products - correlation * squares) * (correlation / unexplained) - dim / 2 * unexplained.log()
-    errors = (squares - products) / dim if with_errors else None
-    rows = numbers
-    if inputs > MOST_CANDIDATES:
-        rows = pad(owners, (0, 1), value=-1)
+    correlation, unexplained, dim = (1 - v).unsqueeze(-1), (v * (2 - v)).unsqueeze(-1), means.poses.shape[-1]
+    excess = candidates.products - correlation * candidates.squares
+    log_ratios = excess * (correlation / unexplained) - dim / 2 * unexplained.log()
+    if candidates.owners is not None:
         log_ratios = torch.cat([log_ratios, means.log_ratios.unsqueeze(-2)], -2)
-        errors = None if errors is None else torch.cat([errors, means.errors.unsqueeze(-2)], -2)
-    is_other = (rows.unsqueeze(-1) != numbers).to(log_ratios.dtype)
-    ratios = log_ratios.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp() * is_other
-    return Candidates(owners, is_other, ratios, errors)
+    return log_ratios.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp() * candidates.is_other
+
+
+def errors_of(candidates: Candidates, means: MeanFit) -> Tensor:
+    """[..., outputs, candidates, inputs]: the noise variance that each vote's distance from each candidate suggests."""
+    errors = (candidates.squares - candidates.products) * (1 / means.poses.shape[-1])
+    return errors if candidates.owners is None else torch.cat([errors, means.errors.unsqueeze(-2)], -2)

@@ -14,6 +14,7 @@ from routelens.devices import uses_bfloat16, why_not_compiled
 from routelens.models import Network
 from routelens.routing import RoutingResult
 from routelens.routing.history import keeping_last_steps
+from routelens.routing.traced import long_run
 from routelens.routing.weights import refuse_outside_weights
 from routelens.training.losses import accuracy, total_loss
 from routelens.training.process_group import ProcessGroup
@@ -22,6 +23,7 @@ from routelens.training.setup import routing_of
 
 log = logging.getLogger("routelens")
 COMPILE_FROM = 5000  # steps; a shorter run would not earn back a compilation of a minute or two
+LONG_RUN_FROM = 100  # steps, after which small layers get kernels too. A resumed run changes over at the same step.
 NORM_IMAGES = 256  # training images for the statistics of batch norm; more did not change the accuracy
 
 
@@ -40,6 +42,7 @@ class Stepper:
         self.bfloat16 = uses_bfloat16(settings.precision, processes.device)
         self.forward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = self._loss_and_accuracy
         wanted = settings.compile == "on" or (settings.compile == "auto" and on_gpu and schedule.steps >= COMPILE_FROM)
+        self.eager_on_cpu = processes.device.type == "cpu" and not wanted
         if wanted and (reason := why_not_compiled(processes.device)):
             log.warning("Training without compiling, which fails on this machine: %s", reason)
         elif wanted:
@@ -49,7 +52,8 @@ class Stepper:
     def gradients(self, step: int) -> Tensor:
         """Set the gradients of `step`'s batch. Returns its loss, its accuracy and the gradient's norm."""
         self.optimizer.zero_grad()
-        loss, right = self.forward(*self._inputs(step, self.processes.share(self.settings.batch_size)))
+        with long_run(self.eager_on_cpu and step >= LONG_RUN_FROM):
+            loss, right = self.forward(*self._inputs(step, self.processes.share(self.settings.batch_size)))
         if step == 0:
             refuse_outside_weights(loss, self.model)
         loss.backward()

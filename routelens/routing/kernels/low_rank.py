@@ -40,9 +40,8 @@ class LowRank(Products):
             return _Product.apply(False, self.votes, poses, about, *self._slot())
         return super().agreement(poses, about)
 
-    def distances(self, poses: Tensor) -> Tensor:
-        # The floor gives the square root a gradient of 0 at 0, as the norm has.
-        return self.agreement(torch.ones_like(poses), poses).clamp_min(torch.finfo(torch.float32).tiny).sqrt()
+    def _squared_distances(self, poses: Tensor) -> Tensor:
+        return self.agreement(torch.ones_like(poses), poses)
 
     def _fits(self, operand: Tensor | None, shape: tuple[int, ...]) -> bool:
         """The kernels neither broadcast nor convert."""

@@ -17,7 +17,11 @@ class Products:
         return (poses.unsqueeze(-3) * self._terms(about)).sum(-1)
 
     def distances(self, poses: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(self.votes - poses.unsqueeze(-3), dim=-1)
+        # The floor gives the square root a gradient of 0 at 0.
+        return self._squared_distances(poses).clamp_min(torch.finfo(torch.float32).tiny).sqrt()
+
+    def _squared_distances(self, poses: Tensor) -> Tensor:
+        return self._terms(poses).sum(-1)
 
     def _terms(self, about: Tensor | None) -> Tensor:
         return self.votes if about is None else (self.votes - about.unsqueeze(-3)).square()

@@ -14,11 +14,12 @@ from torch.nn.functional import pad
 from routelens.errors import InputError
 from routelens.routing.likelihood import (
     LARGEST_LOG_RATIO,
-    MOST_CANDIDATES,
     Candidates,
     MeanFit,
     StandardVotes,
-    fit_candidates,
+    candidate_ratios,
+    choose_candidates,
+    errors_of,
     fit_means,
     standardised,
 )
@@ -38,6 +39,7 @@ class Beliefs:
     noise: Tensor  # v, [..., 1, 1]
     means: MeanFit | None = None
     candidates: Candidates | None = None
+    ratios: Tensor | None = None
 
 
 @register_router("leave-one-out")
@@ -72,7 +74,8 @@ class LeaveOneOut(Router):
 
     def links(self, logits: Tensor) -> Tensor:
         """Having no parent has the logit 0, and takes what a row lacks of 1."""
-        return pad(logits.mT, (0, 0, 0, 1)).softmax(-2)[..., :-1, :].mT
+        odds = logits.exp()  # `score` caps the logits, so this cannot overflow
+        return odds / (1 + odds.sum(-1, keepdim=True))
 
     def combine(self, children: Children, links: Tensor, previous: Parents | None) -> Parents:
         """An output's evidence is the sum of its inputs' log likelihood ratios, each weighted by its link."""
@@ -86,13 +89,14 @@ class LeaveOneOut(Router):
     def score(self, children: Children, parents: Parents, logits: Tensor) -> Tensor:
         beliefs: Any = parents.memory
         given, means, first = beliefs.given, beliefs.means, beliefs.candidates is None
-        outputs, inputs, dim = given.votes.shape[-3:]
+        outputs, _, dim = given.votes.shape[-3:]
         estimating = self.noise_shift is None
-        if first or estimating or inputs > MOST_CANDIDATES:
+        if changed := first or beliefs.candidates.owners is not None:
             # The first links are all equal, so agreement ranks the votes until the links can.
-            rank = means.agreement * given.weights if first else means.shares
-            beliefs.candidates = fit_candidates(given, means, rank, beliefs.noise, estimating)
-        owners, is_other, ratios, errors = beliefs.candidates
+            beliefs.candidates = choose_candidates(given, means.agreement * given.weights if first else means.shares)
+        if changed or estimating:
+            beliefs.ratios = candidate_ratios(beliefs.candidates, means, beliefs.noise)
+        (owners, is_other, _, _), ratios = beliefs.candidates, beliefs.ratios
 
         # From input to output: the odds that the input would join, given its other outputs.
         total = given.weights.sum(-1, keepdim=True)
@@ -101,27 +105,31 @@ class LeaveOneOut(Router):
         log_free = log_join - rivals.log1p() + given.weights.log()
 
         # For each output: which candidate is its pose, or else whether it is absent.
-        free = log_free.exp().unsqueeze(-2)
-        odds = 1 + ratios * free
-        log_owners = log_free.gather(-1, owners)
+        free = log_free.exp()
+        odds = 1 + ratios * free.unsqueeze(-2)
         # The mean was fitted to the votes that judge it, and pays 1 for each of its dimensions.
-        log_prior = self.presence_logit - total.log() + pad(log_owners, (0, int(inputs > MOST_CANDIDATES)), value=-dim)
-        log_posterior = pad(log_prior + odds.log().sum(-1), (0, 1)).log_softmax(-1)
+        log_owners = log_free if owners is None else pad(log_free.gather(-1, owners), (0, 1), value=-dim)
+        log_posterior, absent = _posterior(self.presence_logit - total.log() + log_owners + odds.log().sum(-1))
 
         # From output to input. Dividing by the input's own odds leaves its vote out of the posterior.
-        left_out = log_posterior[..., :-1, None].exp() * is_other / odds
+        left_out = log_posterior.exp().unsqueeze(-1) * is_other / odds
         joining = left_out * ratios
-        owning = (log_posterior[..., : owners.shape[-1]] - log_owners).clamp_max(LARGEST_LOG_RATIO).exp()
-        inside = joining.sum(-2).scatter_add(-1, owners, owning)
-        outside = left_out.sum(-2) + log_posterior[..., -1:].exp()
+        owning = (log_posterior - log_owners).clamp_max(LARGEST_LOG_RATIO).exp()
+        joins, outside = joining.sum(-2), left_out.sum(-2) + absent
+        inside = joins + owning if owners is None else joins.scatter_add(-1, owners, owning[..., :-1])
         found = (log_join + (inside + FLOOR).log() - (outside + FLOOR).log()).clamp_max(LARGEST_LOG_RATIO).mT
 
-        if errors is not None:
-            beliefs.noise = _estimated_noise(beliefs.noise, joining * free, errors)
+        if estimating:
+            # The mean error over the pairs of votes that share a parent. The last estimate counts as one more pair.
+            errors = (joining * errors_of(beliefs.candidates, means)).sum(-2)
+            error, count = ((each * free).sum((-2, -1), keepdim=True) for each in (errors, joins))
+            beliefs.noise = ((beliefs.noise + error) / (1 + count)).clamp(*NOISE_RANGE)
         return found if first else torch.lerp(found, logits, DAMPING)
 
 
-def _estimated_noise(last: Tensor, pairs: Tensor, errors: Tensor) -> Tensor:
-    """The mean error over the pairs of votes that share a parent. The last estimate counts as one more pair."""
-    error, count = (each.sum((-3, -2, -1))[..., None, None] for each in (pairs * errors, pairs))
-    return ((last + error) / (1 + count)).clamp(*NOISE_RANGE)
+def _posterior(log_odds: Tensor) -> tuple[Tensor, Tensor]:
+    """From each candidate's log odds against absence: its log probability, and the probability of absence."""
+    largest = log_odds.detach().amax(-1, keepdim=True).clamp_min(0)
+    shifted, absent = log_odds - largest, (-largest).exp()
+    total = shifted.exp().sum(-1, keepdim=True) + absent
+    return shifted - total.log(), absent / total
