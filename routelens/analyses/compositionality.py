@@ -93,7 +93,19 @@ class SwappedFaces(Analysis):
 
 
 def compositionality(model: nn.Module, swapped: str | Path, *, seed: int = 0, **options: Any) -> pd.DataFrame:
-    """Swapped faces against each control, one row for each measure and control. `options` go to `score_faces`."""
+    """Measure how far a model's face score falls when the parts of a face are swapped.
+
+    - `model`: a checkpoint's model, or your own. Yours gets RGB floats from 0 to 1, and returns `[batch, classes]`.
+    - `swapped`: a folder that `swap-faces` or `swap-parts` made.
+    - `seed`: the seed of the resampling that gives the intervals.
+    - `face_class`: the name or number of the face class, if the checkpoint does not tell.
+    - `size`: the side to which the images are resized for a model of your own.
+    - `data`: the folder that the model trained on, whose faces are left out. A checkpoint knows them by itself.
+    - `all_faces`: score the training faces too.
+    - `limit`, `batch_size`: the most faces to score, and how many at a time.
+
+    Returns a table with a row for each measure and control. The AUROCs of the two baselines are among its columns.
+    """
     return summarise(score_faces(model, swapped, **options), seed)
 
 
@@ -108,10 +120,7 @@ def score_faces(
     batch_size: int = 64,
     size: int | None = None,
 ) -> pd.DataFrame:
-    """One row for each face and kind of image, without the faces that the model trained on in `data`.
-
-    A model of your own gets RGB floats from 0 to 1, resized to `size`, and must return [batch, classes] scores.
-    """
+    """One row for each face and kind of image, without the faces that the model trained on."""
     live, folder = adapter_for(model).live(), Path(swapped)
     faces = read_swapped(folder)
     if not (folder / FOLDERS["intact"]).is_dir():

@@ -51,10 +51,17 @@ class CapsuleLayer(nn.Module):
 class DenseCapsules(CapsuleLayer):
     """Every input capsule votes for every output, with one matrix for each pair of types.
 
-    Inputs at different positions share matrices, and are all routed together.
-    `shared_weights`: all input types share one matrix for each output.
-    `matrix_poses`: a pose is a square matrix, multiplied from the left, as in EM capsules.
-    `learned_start`: a linear map of the inputs gives the outputs before the first sum, as in capsule attention.
+    - `inputs`, `outputs`: the number of input types, and of output capsules.
+    - `input_dim`, `dim`: the number of values in an input's pose, and in an output's.
+    - `routing`: a `Routing`, or a router's name. The default is three iterations of dynamic routing.
+    - `weight_std`: the standard deviation of the initial weights.
+    - `shared_weights`: all input types share one matrix for each output.
+    - `matrix_poses`: a pose is a square matrix, multiplied from the left, as in EM capsules.
+    - `learned_start`: a linear map of the inputs gives the outputs before the first sum, as in capsule attention.
+
+    Call it on poses `[batch, *positions, inputs, input_dim]`, and on their activations if those are not their lengths.
+    Inputs at different positions share matrices, and are all routed together. It returns a `RoutingResult`, whose
+    `outputs` are `[batch, outputs, dim]`.
     """
 
     def __init__(
@@ -99,7 +106,21 @@ class DenseCapsules(CapsuleLayer):
 
 
 class ConvCapsules(CapsuleLayer):
-    """P1's layer: one convolution, shared by all input types, then batch norm; types are routed at each position."""
+    """The convolutional capsule layer of Venkataraman et al.
+
+    One convolution, shared by all types of input capsule, and a batch norm make the votes. The input types are then
+    routed to the output types, at each position by itself.
+
+    - `input_dim`, `dim`: the number of values in an input's pose, and in an output's.
+    - `outputs`: the number of output types.
+    - `kernel`, `stride`, `padding`: those of the convolution.
+    - `routing`: a `Routing`, or a router's name. The default is three iterations of dynamic routing.
+    - `selu`: apply SELU to the votes.
+    - `symmetry`: `P4()` from `routelens.models.symmetry` gives poses an axis of four rotations, after the batch.
+
+    Call it on poses `[batch, rows, columns, types, input_dim]`. It returns a `RoutingResult`, whose `outputs` are
+    `[batch, rows, columns, outputs, dim]` on the grid that the convolution leaves.
+    """
 
     def __init__(
         self,
@@ -183,7 +204,7 @@ def routing_holders(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def rerouted(model: nn.Module, **changes: Any) -> Iterator[None]:
-    """Route otherwise for a while, in a model or one layer: `with rerouted(model, iterations=10): ...`.
+    """Change how a model or one layer routes, for the length of a block: `with rerouted(model, iterations=10): ...`.
 
     The `changes` are fields of `Routing`.
     """

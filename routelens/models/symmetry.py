@@ -76,7 +76,7 @@ class Plane:
         return nn.MaxPool2d(kernel, stride, padding)
 
     def layer_norm(self, channels: int, side: int) -> nn.Module:
-        """P1's form: over all of an image's features, with a scale and shift for each element."""
+        """As in Venkataraman et al.: over all of an image's features, with a scale and shift for each element."""
         return LayerNorm([channels, *self.axes, side, side])
 
 

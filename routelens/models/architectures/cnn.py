@@ -1,4 +1,4 @@
-"""P1's four CNN baselines for the face task."""
+"""The four CNNs that Venkataraman et al. compare with capsule networks on faces."""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""P1's convolutional capsule networks: `caps1` to `caps3` for 32 px images, and the two face models."""
+"""The capsule networks of Venkataraman et al.: `caps1` to `caps3` for 32 px images, and the two face models."""
 
 from typing import Any
 
@@ -13,14 +13,14 @@ from routelens.models.symmetry import P4, PLANE, Plane, side_after
 from routelens.routing import Routing
 
 FACE_DEFAULTS: dict[str, Any] = {"size": 128, "mean": [0.5], "std": [0.5], "flip": True}
-# With about one input for each output, EM's Gaussians shrink onto single votes at P2's ε, and nothing is learned.
-# The same holds for the prior of variational Bayes routing.
+# With about one input for each output, EM's Gaussians shrink onto single votes at Paik et al.'s ε, and nothing is
+# learned. The same holds for the prior of variational Bayes routing.
 FEW_INPUTS = {"em": {"variance_eps": 1.0}, "variational-bayes": {"prior_scatter": 64.0}}
 
 
 @architecture("caps1", smallest_size=8, router_options=FEW_INPUTS, size=32)
 def caps1(task: Task, routing: Routing, on: Plane = PLANE) -> Network:
-    """Colour images get the wider and deeper form that P1 used for CIFAR-10."""
+    """Colour images get the wider and deeper form that the paper uses for CIFAR-10."""
     side = side_after(task.size, 3, 2, 1)
     if task.channels == 1:
         features = [*resnet(1, (16, 32), (2, 2), nn.SELU, on), on.conv(32, 128, 1), nn.SELU()]
@@ -76,7 +76,7 @@ def _face_network(task: Task, routing: Routing, types: tuple[int, ...], decoder:
     hidden = list(zip(types, (3, 3, 5, 3), (1, 2, 1, 2), strict=True))
     stages = _stack(task, routing, side, 16, hidden)
     soften_first_links(stages.values())
-    # At P1's gain of 1 both class capsules start saturated, and stay at chance for hundreds of steps.
+    # At the paper's gain of 1 both class capsules start saturated, and stay at chance for hundreds of steps.
     nn.init.constant_(stages["classes"].get_parameter("norm.weight"), class_gain)
     return Network(
         task,
