@@ -13,7 +13,7 @@ import torch
 from experts.language import save_model_and_texts
 from helpers import run_cli, shared
 from PIL import Image
-from tutorials import PAGES as TUTORIALS
+from tutorials import PAGES as TUTORIALS, is_like
 
 import routelens
 from routelens.analyses.analysis import ANALYSES
@@ -27,6 +27,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 COMMAND = rf"^ *(?:torchrun [^\n]*-m )?routelens ((?:{'|'.join(cli.commands)}|largest-link)\b[^\n]*)"
 EXAMPLE = re.compile(rf"```(python|toml)\n(.*?)```|{COMMAND}", re.DOTALL | re.MULTILINE)
 SHORT_RUN = ["--steps", 2, "--batch-size", 4, "--limit", 32, "--validation", 0.01, "--overwrite", "--device", "cpu"]
+SHOW_SHORT_RUNS = {"analyses.md", "check.md", "your-model.md"}  # so the output on these pages can be checked
 NET = """
 import torch
 from torch import nn
@@ -167,7 +168,7 @@ def run(arguments):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, names, request, caplog):
+def test_the_examples_run(page, names, request, caplog, capsys):
     if any(re.search("(?<!--)swapped|photos", code + command) for _, code, command in examples(page)):
         add_faces(request.getfixturevalue("face_files"))
     if page.name == "monitor.md":
@@ -185,6 +186,12 @@ def test_the_examples_run(page, names, request, caplog):
                 assert not [line for line in caplog.messages if line.startswith("Monitor")]
         else:
             run(shlex.split(command, comments=True))
+    if page.name in SHOW_SHORT_RUNS:
+        printed = capsys.readouterr().out
+        lines = printed.splitlines()
+        for shown in re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+            stretches = ("\n".join(lines[start : start + shown.count("\n")]) for start in range(len(lines)))
+            assert any(is_like(stretch, shown) for stretch in stretches), printed
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", *TUTORIALS], ids=lambda page: page.name)

@@ -1,22 +1,10 @@
 """The tutorials run in a real Jupyter kernel, and print what their pages show."""
 
-import re
-
 import nbformat
 import pytest
-from tutorials import CELL, PAGES, notebook_of, run
+from tutorials import CELL, PAGES, TOLERANCE, is_like, notebook_of, run
 
-DECIMAL = re.compile(r"-?\d+\.\d+")
-# Training magnifies the differences in rounding between processors. The tutorials print shares, from 0 to 1.
-TOLERANCE = 0.05
 WIDER = {"compositionality": 0.12}  # its control model ranks images whose scores all but tie
-
-
-def is_like(printed, shown, tolerance=TOLERANCE):
-    """The words and whole numbers are the same, and each decimal is close."""
-    words, shown_words = (DECIMAL.sub("#", text).split() for text in (printed, shown))
-    numbers, shown_numbers = ([*map(float, DECIMAL.findall(text))] for text in (printed, shown))
-    return words == shown_words and numbers == pytest.approx(shown_numbers, abs=tolerance)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

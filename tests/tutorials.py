@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
@@ -20,6 +21,9 @@ CELL = re.compile(
     r"```python\n(?P<code>.*?)\n```\n(?:\n```text\n(?P<printed>.*?)\n```\n)?(?P<image>\n!\[[^\n]*\]\((?P<figure>\S+)\)\n)?",
     re.DOTALL,
 )
+DECIMAL = re.compile(r"-?\d+\.\d+")
+# Training magnifies the differences in rounding between processors. The tutorials print shares, from 0 to 1.
+TOLERANCE = 0.05
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
@@ -45,6 +49,13 @@ def run(notebook, folder):
             drawn = "".join(output.get("data", {}).get("image/png", "") for output in cell.outputs)
             results.append(("\n".join(map(str.rstrip, printed.rstrip().splitlines())), base64.b64decode(drawn)))
     return results
+
+
+def is_like(printed, shown, tolerance=TOLERANCE):
+    """The words and whole numbers are the same, and each decimal is close."""
+    words, shown_words = (DECIMAL.sub("#", text).split() for text in (printed, shown))
+    numbers, shown_numbers = ([*map(float, DECIMAL.findall(text))] for text in (printed, shown))
+    return words == shown_words and numbers == pytest.approx(shown_numbers, abs=tolerance)
 
 
 def refresh(page):
