@@ -1,5 +1,6 @@
 """Every example in the manual, run on stand-ins for the files that it names and cut to a few images and steps."""
 
+import os
 import random
 import re
 import runpy
@@ -164,7 +165,8 @@ def run(arguments):
         "swap-parts": [],
         "score-routers": [],
     }
-    assert run_cli(*arguments, *shortened.get(command, [] if "results/trace.npz" in rest else ["--limit", 8])) == 0
+    status = run_cli(*arguments, *shortened.get(command, [] if "results/trace.npz" in rest else ["--limit", 8]))
+    assert status == (1 if "faulty.py:Capsules" in rest else 0)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
@@ -187,7 +189,7 @@ def test_the_examples_run(page, names, request, caplog, capsys):
         else:
             run(shlex.split(command, comments=True))
     if page.name in SHOW_SHORT_RUNS:
-        printed = capsys.readouterr().out
+        printed = capsys.readouterr().out.replace(f"{Path.cwd()}{os.sep}", "")
         lines = printed.splitlines()
         for shown in re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
             stretches = ("\n".join(lines[start : start + shown.count("\n")]) for start in range(len(lines)))
