@@ -112,7 +112,9 @@ class Entropy(Analysis):
             axes.bar_label(bars, fmt="%.3f", padding=2, fontsize="small")
         axes.set_yticks(places, [literal(layer) for layer in table.layer])
         axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 6), ylabel="layer")
-        axes.set_xlabel(f"1 is the entropy of uniform links\n(summed over layers: {table.entropy_sum.iloc[0]:.3f})")
+        axes.set_xlabel(
+            f"share of the largest possible entropy\n(entropy summed over layers: {table.entropy_sum.iloc[0]:.3f})"
+        )
         axes.invert_yaxis()
         figure.legend(loc="outside lower center", ncols=2, columnspacing=1)
 

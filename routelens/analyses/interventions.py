@@ -300,8 +300,8 @@ def _effect(row: pd.Series) -> str:
     if pd.isna(row.change):
         return f"flip {row.flipped:.1%} of predictions, and move the scores by {row.score_change:.2g}"
     return (
-        f"change accuracy by {100 * row.change:+.1f} percentage points (95% interval {100 * row.change_low:+.1f} to "
-        f"{100 * row.change_high:+.1f}) and flip {row.flipped:.1%} of predictions"
+        f"change accuracy by {100 * row.change:+z.1f} percentage points (95% interval {100 * row.change_low:+z.1f} to "
+        f"{100 * row.change_high:+z.1f}) and flip {row.flipped:.1%} of predictions"
     )
 
 

@@ -158,7 +158,7 @@ class Measures(Analysis):
             where = f", with the largest share in layer '{worst.layer}'" if worst.dead and len(known) > 1 else ""
             parts.append(
                 f"Of {known.capsules.sum():,} routed capsules, {known.active.sum():,.1f} are active "
-                f"on an average example, and {known.dead.sum():,.0f} are dead (never active){where}."
+                f"on an average example, and {known.dead.sum():,.0f} are dead (near 0 on almost every example){where}."
             )
         if run.dyr.notna().any():
             over = f" on average over {run.dyr.count()} layers" if run.dyr.count() > 1 else ""

@@ -124,7 +124,7 @@ class Runner:
 
     def _feed_all(self, run: CapturedBatch) -> None:
         if self.wanted.get(run.iterations, set()) & {LINKS, STEPS}:
-            self.model.vet(run)
+            self.model.check_links(run)
         pieces: dict[str | None, list[tuple[Any, CapturedBatch]]] = {}
         for name, feed in list(self.feeds.items()):
             if run.iterations in feed.counts and not (run.links_only and feed.needs - {LINKS, STEPS}):

@@ -45,15 +45,15 @@ class Adapter(ABC):
 
     def __init__(self) -> None:
         self.notes: list[str] = []
-        self._vetted: set[tuple[str, int | None]] = set()
+        self._checked: set[tuple[str, int | None]] = set()
 
     @abstractmethod
     def captured(self, batches: Any, wanted: Wanted) -> Iterator[CapturedBatch]:
-        """Every batch at every wanted count. `batches` is read once, and `wanted` may shrink as it goes."""
+        """Yield every batch at every wanted count. `batches` is read once, and `wanted` may shrink on the way."""
 
     @abstractmethod
     def live(self) -> LiveModel:
-        """This adapter, if it can run the model."""
+        """Return this adapter if it can run the model. A saved trace raises `NotApplicable`."""
 
     def default_counts(self, sweep: bool) -> list[int]:
         """The counts to analyse where none are asked for. With none, the model runs as it is."""
@@ -80,15 +80,15 @@ class Adapter(ABC):
         moves = f", {data.moves}" if str(data.moves) else ""
         return f"{self.description}; {examples:,} {data.split} {data.noun}{s} of {data.name}{moves}"
 
-    def vet(self, run: CapturedBatch) -> None:
+    def check_links(self, run: CapturedBatch) -> None:
         """Refuse links that are not finite, and note those that are normalised over another axis than the outputs."""
         for name, layer in run.trace.items():
             links = layer.links[-1]
             if not links.sum().isfinite():
                 raise NotFinite(f"the links of layer {name!r} are not finite: look for NaN in the inputs and weights")
-            if (name, run.iterations) in self._vetted:
+            if (name, run.iterations) in self._checked:
                 continue
-            self._vetted.add((name, run.iterations))
+            self._checked.add((name, run.iterations))
             # Our own routers cannot reach the batch or the positions, but a scaled baseline may sum to 1 over them.
             if any(normalised_over(links, axis) for axis in (range(links.ndim - 1) if self.foreign else [-2])):
                 self.note(

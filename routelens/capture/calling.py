@@ -62,7 +62,7 @@ class _ByPosition(Wrapper):
 
 
 def _keywords(model: nn.Module, fields: dict[str, Any], unused_keys: Set[str]) -> Any:
-    """Those of a dict batch that are meant for the model. A lone one need not have the name of its argument."""
+    """The keys of a dict batch that are meant for the model. A single one is passed by position if it has to be."""
     if isinstance(model, Adapted) and model.prepare:
         return fields
     _, *parameters = inspect.signature(type(network_of(model) or unwrapped(model)).forward).parameters.values()
@@ -71,13 +71,13 @@ def _keywords(model: nn.Module, fields: dict[str, Any], unused_keys: Set[str]) -
     ours = {name for name in fields if name.partition("/")[0] == PARENTS}
     ours |= {*unused_keys, FILE, *([] if takes_any else [MASK])} - set(names)
     keywords = {name: value for name, value in fields.items() if name not in ours}
-    strangers = [] if takes_any else [name for name in keywords if name not in names]
-    if strangers and len(keywords) > 1:
+    unexpected = [] if takes_any else [name for name in keywords if name not in names]
+    if unexpected and len(keywords) > 1:
         raise InputError(
-            f"the batches have the key {strangers[-1]!r}, but the model takes only: {', '.join(names)}. "
+            f"the batches have the key {unexpected[-1]!r}, but the model takes only: {', '.join(names)}. "
             "Call the labels 'labels', and leave out other keys, unless by= names them"
         )
-    return keywords[strangers[0]] if strangers else keywords
+    return keywords[unexpected[0]] if unexpected else keywords
 
 
 def check_range(model: nn.Module, batch: Batch) -> None:

@@ -52,7 +52,7 @@ class IterationControl:
 
     @classmethod
     def find(cls, model: LiveModel) -> IterationControl:
-        """An attribute counts iterations if raising it by one adds a step to some layer."""
+        """Find the attributes by trial: one holds an iteration count if raising it by one adds a step to a layer."""
 
         def steps() -> dict[str, int]:
             trace = model.run(model.sample).trace
@@ -86,13 +86,13 @@ class IterationControl:
             if (steps := trace[name].iterations if name in trace else 0) != count:
                 raise InputError(
                     f"at an iteration count of {count}, layer {name!r} should show {count} step(s) of links, "
-                    f"but it showed {steps}. Its loop may have a fixed least length, or stop early. "
+                    f"but it showed {steps}. Its loop may have a minimum length, or stop early. "
                     "Leave that count out of --iters, or name the links with routelens.mark(c)"
                 )
 
 
 def _candidates(model: nn.Module, named: str | None) -> list[Attribute]:
-    """Those with a likely name, or else all whose path ends in `named`, such as iters or config.iters."""
+    """The attributes with a likely name, or those whose path ends in `named`, such as iters or config.iters."""
     every = list(_whole_numbers(model))
     if named:
         chosen = [each for each in every if f".{each.path}".endswith(f".{named}")]

@@ -18,7 +18,10 @@ HOW_TO_DECODE = "give decode=function(poses, classes), which returns the images"
 
 
 def decoder_of(model: nn.Module) -> Decode:
-    """Of the first module that is named like one. Sabour's takes the poses in one row, with all but one class at 0."""
+    """A function that decodes with the first module whose name suggests a decoder.
+
+    Sabour et al.'s decoder takes the poses in one row, with all but one class set to 0.
+    """
     decoder = next((x for name, x in named_modules(model) if re.search("decod|recon", name, re.IGNORECASE)), None)
     if decoder is None:
         raise NotApplicable(

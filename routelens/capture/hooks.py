@@ -31,8 +31,8 @@ SHORT_RUN = 10  # iterations
 
 
 @dataclass(frozen=True)
-class _Lent:
-    """A function that a model holds for one block. A copy of the model outlives the block, so gets `in_copies`."""
+class _ForThisBlock:
+    """A function that a model holds inside one `with` block. A copy of the model gets `in_copies` in its place."""
 
     function: Callable[..., Any]
     in_copies: Callable[..., Any] | None
@@ -58,7 +58,7 @@ def own_layers(model: nn.Module) -> dict[str, CapsuleLayer]:
 
 
 def is_foreign(model: nn.Module) -> bool:
-    """Whether it may route in code that is not ours."""
+    """Whether the model may route in code that is not ours."""
     return not isinstance(unwrapped(model), Network | CapsuleLayer)
 
 
@@ -121,12 +121,12 @@ def capture(
         if watch is not None:
             watch.readers.append(reader := Reader(read, votes=vote_sums or poses or votes, last_steps=last_steps))
             stack.callback(watch.readers.remove, reader)
-            padded = _Lent(lambda *call: blank_padding(trace, named_arguments(*call[:3])), _ignore)
+            padded = _ForThisBlock(lambda *call: blank_padding(trace, named_arguments(*call[:3])), _ignore)
             stack.enter_context(unwrapped(model).register_forward_hook(padded, with_kwargs=True))
         elif required and not own_layers(model):
             raise InputError(f"{type(unwrapped(model)).__name__} has no routed layer to capture")
         for name, layer in own_layers(model).items():
-            stack.enter_context(layer.register_forward_hook(_Lent(partial(record, name), _ignore)))
+            stack.enter_context(layer.register_forward_hook(_ForThisBlock(partial(record, name), _ignore)))
         yield trace
     if required and watch is not None and not trace and not watch.passes:
         raise InputError("nothing was captured: call the model inside the block, or capture the part that you call")
@@ -165,7 +165,7 @@ def editing(model: nn.Module, edit: Edit, *, first: bool = False) -> Iterator[No
             stack.callback(watch.edits.pop, place)
         for name, layer in own_layers(model).items():
             earlier = layer.routing.edit
-            stack.enter_context(rerouted(layer, edit=_Lent(partial(edited, name, earlier), earlier)))
+            stack.enter_context(rerouted(layer, edit=_ForThisBlock(partial(edited, name, earlier), earlier)))
         yield
 
 

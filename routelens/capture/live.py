@@ -29,12 +29,12 @@ from routelens.errors import InputError
 from routelens.models import rerouted
 from routelens.models.network import network_of
 
-GUARDED_BYTES = 2**26  # of a user's tensors are copied, in case the forward pass writes to them
-SAMPLE = 2  # examples that a model is tried out on; not 1, since many a model squeezes that axis away
+GUARDED_BYTES = 2**26  # This much of a user's tensors is copied, in case the forward pass writes to them.
+SAMPLE = 2  # The examples that a model is tried out on. Many models would squeeze a batch of 1 away.
 
 
 class LiveModel(Adapter):
-    """Every run of a batch starts from the same state and the same random draws, and leaves no mark on the model.
+    """A model that can be run. Every run of a batch starts from the same state and random numbers, and changes nothing.
 
     `unused_keys` are keys of dict batches that the model need not take.
     """
@@ -65,7 +65,7 @@ class LiveModel(Adapter):
         return self
 
     def batches(self, given: Any) -> Iterator[Batch]:
-        """On the model's device, and in a form that it takes."""
+        """Yield the batches on the model's device, and in a form that it takes."""
         for batch in read_batches(() if given is None else given):
             batch = batch.to(self.device)
             check_range(self.module, batch)
@@ -174,14 +174,14 @@ class LiveModel(Adapter):
         return None
 
     def _score_before_routing(self, run: CapturedBatch) -> None:
-        """Where a layer's outputs are not squashed, only the model can say what it makes of its first links."""
+        """For a layer that is not squashed, get the scores before routing by rerunning with its first links."""
         name, layer = [*run.trace.items()][-1]
         if layer.activations is None and layer.vote_sums is not None:
             with suppress(InputError):
                 layer.first_scores = self.rerun(run, lambda *_: layer.links[0], [name]).scores
 
     def _keep_harmless_attributes(self) -> None:
-        """What a forward pass notes on the model, as in `self.last_links = c`, stays if no later pass reads it."""
+        """Restore attributes that a forward pass set, such as `self.last_links = c`, unless they change the output."""
         if not (gained := self._gained):
             return
         with suppress(Exception):

@@ -16,14 +16,14 @@ from routelens.models.wrapping import unwrapped
 NO_TARGET = -100
 
 
-class Output(NamedTuple):
+class ModelOutput(NamedTuple):
     values: Tensor  # [batch, ...]
     real: Tensor | None  # [batch, tokens]: false at padding, if the values have that axis
     are_logits: bool  # [batch, tokens, vocabulary]
     targets: Tensor | None  # [batch, tokens]: what those logits should predict, or NO_TARGET
 
 
-def main_output(run: CapturedBatch) -> Output:
+def main_output(run: CapturedBatch) -> ModelOutput:
     """The part called `logits`, or else the first floats with a row for each example."""
     output, fields, labels = run.output, with_decoder_mask(run.data), run.data.labels
     named = named_logits(output)
@@ -35,7 +35,7 @@ def main_output(run: CapturedBatch) -> Output:
     real = mask != 0 if mask is not None and values.ndim > 2 and mask.shape == values.shape[:2] else None
     has_targets = labels is not None and labels.dtype != torch.bool and labels.shape == values.shape[:2]
     if values.ndim != 3 or not (has_targets or named is not None):
-        return Output(values, real, False, None)
+        return ModelOutput(values, real, False, None)
 
     inputs = [each for each in (run.data.tensor, *fields.values()) if isinstance(each, Tensor) and each is not mask]
     ids = fields.get("input_ids", inputs[0])
@@ -46,7 +46,7 @@ def main_output(run: CapturedBatch) -> Output:
         targets = (ids if targets is None else targets).long()
         targets = targets if real is None else targets.masked_fill(~real, NO_TARGET)
         targets = torch.nn.functional.pad(targets[:, 1:], (0, 1), value=NO_TARGET)
-    return Output(values, real, True, targets)
+    return ModelOutput(values, real, True, targets)
 
 
 def _continues_text(run: CapturedBatch) -> bool:

@@ -22,7 +22,7 @@ DECODER_IDS, DECODER_MASK = "decoder_input_ids", "decoder_attention_mask"
 
 
 def with_decoder_mask(batch: Batch) -> dict[str, Any]:
-    """Its fields. Hugging Face's collators mark a decoder's padding only by the negative labels at its end."""
+    """The batch's fields with a decoder mask. Hugging Face's collators mark that padding only by negative labels."""
     ids, labels = batch.fields.get(DECODER_IDS), batch.labels
     if ids is None or labels is None or labels.shape != ids.shape:
         return batch.fields
@@ -30,7 +30,7 @@ def with_decoder_mask(batch: Batch) -> dict[str, Any]:
 
 
 def named_arguments(model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Those of a call of the model, whether they were given by position or by name."""
+    """The arguments of a call of the model by name, however they were passed."""
     return signature(model.forward).bind_partial(*args).arguments | keywords if args[1:] else keywords
 
 
@@ -80,7 +80,7 @@ class TokenAxes:
                 )
 
     def _find(self, run: CapturedBatch) -> dict[str, list[int]]:
-        """By layer. It is empty if the model takes only one length."""
+        """The axes of each layer that shrink with the tokens. It is empty if the model takes only one length."""
         assert run.data.real_tokens is not None
         rows = torch.arange(min(len(self.model.sample), len(run)))
         kept = torch.ones_like(run.data.real_tokens[rows])

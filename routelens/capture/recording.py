@@ -62,7 +62,7 @@ def write_recording(path: Path, batches: Iterable[StoredBatch], about: dict[str,
 
 
 def _small_fields(fields: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Those with a value for each example or token, which `by=` may name later."""
+    """The fields with one value for each example or token, which `by=` may name later."""
     for key, values in fields.items():
         if isinstance(values, list | tuple) and all(isinstance(each, str | int | float) for each in values):
             yield key, np.array(values)

@@ -35,7 +35,7 @@ class ModelState:
             self.copies.append((tensor, tensor.data, tensor.detach().clone() if most_bytes >= 0 else None))
 
     def restore(self) -> Attributes:
-        """Returns the attributes that the model had gained, which are now gone."""
+        """Put the model back as it was, and return the attributes that it had gained."""
         gained: Attributes = {}
         for module, saved in self.attributes:
             gained |= {(module, name): vars(module).pop(name) for name in vars(module).keys() - saved.keys()}

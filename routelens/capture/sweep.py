@@ -23,7 +23,7 @@ class Sweep:
         self._verified: dict[tuple[int, ...], bool] = {}
 
     def runs(self, batch: Batch, wanted: Wanted) -> Iterator[CapturedBatch]:
-        """The longest run comes first, and the model's own count last."""
+        """Yield `batch` at each wanted count. The longest run comes first, and the model's own count last."""
         model, counts = self.model, sorted(filter(None, wanted), reverse=True)
         if counts and not (model.own_layers or model.control.layers):
             run = model.observed(batch, None, {STEPS, LINKS}.union(*wanted.values()))
@@ -78,7 +78,7 @@ class Sweep:
 
 
 def _after(outputs: dict[str, Any], count: int | None) -> dict[str, Any]:
-    """Of a built-in model's stem and first layer, what a run of `count` iterations would give."""
+    """What a built-in model's stem and first layer would give in a run of `count` iterations."""
     parts = dict(list(outputs.items())[:1])
     for name, result in list(outputs.items())[1:]:
         if count and isinstance(result, RoutingResult):

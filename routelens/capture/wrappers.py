@@ -82,7 +82,7 @@ def require_module(model: object) -> nn.Module:
 
 
 def plain_inputs(images: Any) -> Any:
-    """A copy as a DataLoader would give it: floats for bytes, and no channels-last strides, which break `.view`."""
+    """A copy of the inputs as a DataLoader would give them: floats for uint8, and strides that `.view` accepts."""
     if isinstance(images, dict):
         return {name: value if name == MASK else plain_inputs(value) for name, value in images.items()}
     if not isinstance(images, Tensor):

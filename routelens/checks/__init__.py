@@ -12,7 +12,7 @@ from routelens.checks.axes import softmax_axis, squash_axis
 from routelens.checks.finding import Finding, Findings
 from routelens.checks.gates import cannot_learn, collapsed
 from routelens.checks.isolation import batch_leak, carried_state
-from routelens.checks.notes import describe, notes
+from routelens.checks.notes import describe_layer, notes
 from routelens.checks.numerics import not_finite
 from routelens.checks.prober import Prober, TrialFailed
 from routelens.errors import InputError
@@ -60,6 +60,6 @@ def check(model: Model, images: Any, *more_inputs: Tensor) -> Findings:
                 findings.extend(each(prober))
             except TrialFailed as reason:
                 findings.notes.append(f"The check for {each.__name__.replace('_', '-')} was cut short: {reason}.")
-    findings.layers = [describe(prober.plain, name) for name in prober.plain.trace]
+    findings.layers = [describe_layer(prober.plain, name) for name in prober.plain.trace]
     findings.notes += notes(prober, findings)
     return findings

@@ -16,7 +16,7 @@ from routelens.capture.discover.source import Site
 from routelens.capture.state import preserved
 from routelens.checks.finding import Finding
 from routelens.checks.patches import without
-from routelens.checks.prober import ProbedPass, Prober, changeable, drawn
+from routelens.checks.prober import ProbedPass, Prober, original_nodes, random_like
 
 UNIFORM = 1e-6  # the relative spread of links that rounding could explain
 CANCELLED = 1e-4  # the relative change of a sum that an epsilon could explain
@@ -32,7 +32,7 @@ def no_routing(prober: Prober) -> Iterator[Finding]:
         if idle:
             with preserved(prober.model):
                 _wake_zero_weights(prober)
-                trace = prober.go_on(prober.noise, prober.louder(size)).trace
+                trace = prober.run_without_restoring(prober.noise, prober.louder(size)).trace
                 routed = {name: prober.route(name, torch.randn)[1] for name in idle if name in prober.own}
             idle = [name for name in idle if is_uniform((routed.get(name) or trace[name]).links)]
     for name in idle:
@@ -58,7 +58,7 @@ def _wake_zero_weights(prober: Prober) -> None:
     """Add noise to weights that start constant, as training would, so that they do not look like a fault."""
     for number, weight in enumerate(prober.model.parameters()):
         if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
-            weight.data.add_(0.4 * (drawn(weight, number) - 0.5))
+            weight.data.add_(0.4 * (random_like(weight, number) - 0.5))
 
 
 def ignored_activations(prober: Prober) -> Iterator[Finding]:
@@ -75,10 +75,10 @@ def ignored_activations(prober: Prober) -> Iterator[Finding]:
 
 
 def _cancelled(prober: Prober, layer: Layer, number: int, factors: list[int]) -> Iterator[Finding]:
-    """`factors` are the activations that multiply the links of that step."""
-    if not (nodes := changeable(prober.plain, factors)):
+    """Report input activations that cancel out. `factors` are those that multiply the links of step `number`."""
+    if not (nodes := original_nodes(prober.plain, factors)):
         return
-    weakened = dict.fromkeys(nodes, lambda values: values * (1 - 0.5 * drawn(values)))
+    weakened = dict.fromkeys(nodes, lambda values: values * (1 - 0.5 * random_like(values)))
     runs = [prober.run(prober.noise, changes) for changes in (None, weakened)]
     before, after = (run.values[total.node] for run in runs if (total := run.layers[layer.name].steps[number].total))
     if (change := (after - before).abs().max() / before.abs().max()) < CANCELLED:
@@ -120,7 +120,7 @@ def dead_capsules(prober: Prober) -> Iterator[Finding]:
         return
     with preserved(prober.model):  # the given images may be blank, and a batch norm may have no statistics yet
         untrained = [module for module in prober.model.modules() if getattr(module, "num_batches_tracked", None) == 0]
-        on_noise = _peaks(prober, prober.go_on(prober.noise, training=untrained))
+        on_noise = _peaks(prober, prober.run_without_restoring(prober.noise, training=untrained))
     vanished = {name: int((torch.maximum(peaks[name], on_noise[name]) < VANISHED).sum()) for name in peaks}
     fading = any(count == len(peaks[name]) for name, count in vanished.items())
     course = ", ".join(f"{each.max():.2g}" for each in peaks.values())

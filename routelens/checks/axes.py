@@ -74,7 +74,7 @@ def _sums_marked_outputs(layer: Layer) -> bool:
 
 
 def _fills_slots(layer: Layer) -> bool:
-    """Soft MoE fills each slot with a mean of the tokens, and has a second softmax of the same scores."""
+    """Whether the layer is Soft MoE's mean of the tokens for each slot, known by a second softmax of its scores."""
     graph = layer.graph
     origins = (path_to(graph.nodes, index)[0] for index, node in enumerate(graph.nodes) if node.name in ops.SOFTMAXES)
     return len(layer.steps) == 1 and list(origins).count(path_to(graph.nodes, layer.start)[0]) > 1
@@ -183,7 +183,7 @@ def _input_squash(layer: Layer, run: ProbedPass) -> Iterator[Finding]:
 
 
 def input_squash(layer: Layer, run: ProbedPass) -> Squash | None:
-    """The squash of primary capsules: nothing but the map to votes lies between it and the layer."""
+    """The squash of the layer's input capsules, if only the map to votes lies between it and the layer."""
     graph, total = layer.graph, layer.weighted[0].total
     if total is None:
         return None

@@ -11,7 +11,7 @@ from routelens.capture.discover.recorder import is_binary
 from routelens.capture.discover.shares import divisor_of
 from routelens.checks.finding import Finding
 from routelens.checks.patches import without
-from routelens.checks.prober import Prober, drawn
+from routelens.checks.prober import Prober, random_like
 
 FEWEST_TOKENS = 16  # with fewer, a sound gate could choose alike by chance
 COLLAPSED = 0.95  # the share of the load on the experts that one token takes
@@ -45,7 +45,7 @@ def _gets_no_gradient(prober: Prober, gate: Gate) -> bool:
     if not weights_with_gradient:
         return True
     # The weights of a token may sum to 1, so they are pushed by unequal amounts.
-    pushes = [drawn(each, number) for number, each in enumerate(weights_with_gradient)]
+    pushes = [random_like(each, number) for number, each in enumerate(weights_with_gradient)]
     try:
         [gradient] = torch.autograd.grad(weights_with_gradient, scores, pushes, True, materialize_grads=True)
     except RuntimeError:  # it changes tensors in place, or needs some that were too large to keep
@@ -74,7 +74,7 @@ def _cause(gate: Gate) -> tuple[ops.Node, str, str] | None:
 
 def collapsed(prober: Prober) -> Iterator[Finding]:
     for name, gate in prober.plain.gates.items():
-        runs = (prober.plain, prober.with_other_mates)
+        runs = (prober.plain, prober.in_other_batch)
         links = torch.cat([_real_tokens(prober, run.trace[name].links[0]) for run in runs if name in run.trace])
         links = links[links.any(-1)].abs()
         if len(links) < FEWEST_TOKENS or not links.isfinite().all():

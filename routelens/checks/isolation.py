@@ -22,8 +22,8 @@ SCALED = ", once the votes are scaled up"
 
 
 def batch_leak(prober: Prober) -> Iterator[Finding]:
-    """A layer that only inherits a leak from an earlier one is not named."""
-    loud = _changes(prober, prober.loud, prober.with_other_mates, slice(1))
+    """Find layers in which one example depends on others. A layer that only inherits a leak is not named."""
+    loud = _changes(prober, prober.loud, prober.in_other_batch, slice(1))
     loud = {name: change for name, change in loud.items() if not is_one_graph(prober.plain, name)}
     if not loud or shares_capacity(prober):
         return
@@ -72,7 +72,7 @@ def is_one_graph(run: ProbedPass, name: str) -> bool:
 def shares_capacity(prober: Prober) -> str | None:
     """The gate whose experts have a capacity that the examples share, if that is how they first affect each other."""
     for name, before in prober.loud.trace.items():
-        after = prober.with_other_mates.trace.get(name, before)
+        after = prober.in_other_batch.trace.get(name, before)
         if _change(prober, before, after, slice(1)):
             return None
         if name in prober.plain.gates and not torch.equal(before.links[0][:1] != 0, after.links[0][:1] != 0):
@@ -107,16 +107,16 @@ def _mixes_examples(graph: OpGraph, index: int) -> bool:
 
 
 def carried_state(prober: Prober) -> Iterator[Finding]:
-    """Only the first layer that differs is named, since all that follow it do."""
+    """Find routing that depends on earlier calls. Only the first such layer is named, since the rest inherit it."""
     if not (loud := _changes(prober, prober.loud, prober.again)):
         return
     prober.everything = True
     with preserved(prober.model):
-        first = prober.go_on(prober.inputs)
+        first = prober.run_without_restoring(prober.inputs)
         held = _attributes(prober.model)
         before = {key: value.clone() if isinstance(value, Tensor) else value for key, value in held.items()}
-        second = prober.go_on(prober.inputs)
-        prober.go_on(prober.noise, prober.louder())
+        second = prober.run_without_restoring(prober.inputs)
+        prober.run_without_restoring(prober.noise, prober.louder())
         after = _attributes(prober.model)
         changed = [key for key, value in after.items() if key not in before or not _same(value, before[key])]
     name = next(iter(loud))

@@ -11,7 +11,7 @@ from routelens.checks.isolation import is_one_graph, shares_capacity
 from routelens.checks.prober import ProbedPass, Prober, vote_nodes
 
 
-def describe(run: ProbedPass, name: str) -> str:
+def describe_layer(run: ProbedPass, name: str) -> str:
     layer = run.trace[name]
     steps, (_, *positions, inputs, outputs) = layer.iterations, layer.links[-1].shape
     if layer.kind == "experts":

@@ -12,7 +12,7 @@ from routelens.capture.discover.source import Patch, Site
 from routelens.checks.axes import input_squash
 from routelens.checks.finding import Finding
 from routelens.checks.patches import with_epsilon
-from routelens.checks.prober import ProbedPass, Prober, changeable, vote_nodes
+from routelens.checks.prober import ProbedPass, Prober, original_nodes, vote_nodes
 
 ZERO_FIX = "Add a small number, such as 1e-8, inside each square root or logarithm and to each divisor."
 OVERFLOW_FIX = "Stay in logarithms, and normalise with softmax or logsumexp."
@@ -26,7 +26,7 @@ class Breakdown(NamedTuple):
 
 
 def not_finite(prober: Prober) -> Iterator[Finding]:
-    """Each line is named once, with the first layer that it breaks."""
+    """Find lines that give NaN or infinity. Each is named once, with the first layer that it breaks."""
     given = _first_breakdown(prober, prober.plain)
     # What also breaks on other inputs has nothing to do with zeros.
     always = given is not None and _first_breakdown(prober, prober.run(prober.noise)) is not None
@@ -67,7 +67,7 @@ def _at_zero(prober: Prober, name: str) -> Iterator[tuple[str, Breakdown | None]
         run = prober.run(prober.inputs, dict.fromkeys(votes, _zeros), gradients=True)
         if zeroed := run.layers.get(name):
             yield "its votes", _in_values(run, zeroed) or _in_gradients(run, min(vote_nodes(run, zeroed)), _end(zeroed))
-    if (squash := input_squash(layer, prober.plain)) and (vectors := changeable(prober.plain, [squash.vectors])):
+    if (squash := input_squash(layer, prober.plain)) and (vectors := original_nodes(prober.plain, [squash.vectors])):
         run = prober.run(prober.inputs, dict.fromkeys(vectors, _zeros), gradients=True)
         if name in run.layers and (squash := input_squash(run.layers[name], run)):
             broken = _blamed(run, squash.output, "Before step 1") if _is_bad(run, squash.output) else None
@@ -109,7 +109,7 @@ def _has_nan(run: ProbedPass, node: int) -> bool:
 
 
 def _in_values(run: ProbedPass, layer: Layer) -> Breakdown | None:
-    """Only what reaches links or outputs counts: masks hold −inf for good reason."""
+    """Where a layer's links or outputs first stop being finite. Other values do not count, as masks may hold −inf."""
     for number, step in enumerate(layer.steps, 1):
         if _is_bad(run, step.node):
             culprit = _culprit(run, step.node)

@@ -52,7 +52,7 @@ class ProbedPass:
 class Prober:
     """Runs a model for the checks.
 
-    `plain` is the run on the given inputs, and `loud` the same with the votes scaled up. `with_other_mates` keeps only
+    `plain` is the run on the given inputs, and `loud` the same with the votes scaled up. `in_other_batch` keeps only
     the first example of the batch, and `again` repeats `loud` straight after that. A model with only gates may be
     large, so it is run only three times and few of its tensors are kept.
     """
@@ -70,24 +70,24 @@ class Prober:
             self.everything = True
             self.plain = self.run(inputs)
 
-        # Other batch-mates for the first example, and then the given batch again with nothing put back in between.
+        # The first example runs in another batch, and then the given batch runs again without a reset in between.
         self.mixed = tuple(torch.cat([given[:1], other[1:]]) for given, other in zip(inputs, self.noise, strict=True))
         louder = self.louder()
         self.loud = self.run(inputs, louder) if louder else self.plain
-        # An untrained network hardly tells examples apart, so the batch-mates' votes are shaken too.
+        # An untrained network hardly tells examples apart, so the other examples' votes are perturbed too.
         batch = self.plain.search.graph.batch
-        shaken = {node: partial(_shake_mates, scale, batch.get(node)) for node, scale in louder.items()}
+        shaken = {node: partial(_perturb_other_examples, scale, batch.get(node)) for node, scale in louder.items()}
         self.gate_values: dict[int, Tensor] = {}  # the scores and weights of the run `again`, with their gradients
         with preserved(model):
-            self.with_other_mates = self.go_on(self.mixed, shaken)
+            self.in_other_batch = self.run_without_restoring(self.mixed, shaken)
             with self._gradients_of_gates() as kept:
-                self.again = self.go_on(inputs, {**louder, **kept}, gradients=bool(kept))
+                self.again = self.run_without_restoring(inputs, {**louder, **kept}, gradients=bool(kept))
 
     def run(self, inputs: Inputs, changes: Changes | None = None, gradients: bool = False) -> ProbedPass:
         with preserved(self.model):
-            return self.go_on(inputs, changes, gradients)
+            return self.run_without_restoring(inputs, changes, gradients)
 
-    def go_on(
+    def run_without_restoring(
         self,
         inputs: Inputs,
         changes: Changes | None = None,
@@ -122,7 +122,7 @@ class Prober:
 
     @contextmanager
     def _gradients_of_gates(self) -> Iterator[Changes]:
-        """Changes that fill `gate_values`. Autograd is made to forget the tensors that are too large for a gate."""
+        """Yield the changes that fill `gate_values`. To save memory, autograd keeps no tensor larger than a gate's."""
 
         def kept(node: int, is_scores: bool, tensor: Tensor) -> Tensor:
             self.gate_values[node] = tensor.detach().requires_grad_() if is_scores else tensor
@@ -139,9 +139,9 @@ class Prober:
             yield {node: change for node, change in changes.items() if node in self.plain.keys}
 
     def louder(self, size: float = 1.0) -> Changes:
-        """Untrained votes are too short to move the links: scale them up to a root mean square of `size`.
+        """Changes that scale the votes up to a root mean square of `size`, since untrained ones hardly move the links.
 
-        Each factor is fixed when first used, so that it ties no image to another.
+        Each factor is fixed when it is first used, so that it does not make one example depend on another.
         """
         factors: dict[int, float] = {}
 
@@ -153,7 +153,7 @@ class Prober:
         return {node: partial(scaled, node) for node in votes}
 
     def route(self, name: str, votes: Callable[..., Tensor]) -> tuple[Tensor, RoutingResult]:
-        """One of our own layers, on votes of its shape that `votes` makes: torch.zeros or torch.randn."""
+        """Run one of our own layers on made-up votes. `votes` makes them, and is torch.zeros or torch.randn."""
         links = self.plain.trace[name].links[-1]
         with preserved(self.own[name]), torch.enable_grad():
             torch.manual_seed(0)
@@ -197,24 +197,24 @@ class Prober:
                 watch.alter = None
 
 
-def changeable(run: ProbedPass, nodes: list[int]) -> set[int]:
+def original_nodes(run: ProbedPass, nodes: list[int]) -> set[int]:
     """The nodes at which those tensors were first made, so that a change there reaches every use of them."""
     return {run.search.graph.original(node) for node in nodes} & run.keys.keys()
 
 
 def vote_nodes(run: ProbedPass, layer: Layer) -> set[int]:
-    return changeable(run, [step.total.votes for step in layer.steps if step.total])
+    return original_nodes(run, [step.total.votes for step in layer.steps if step.total])
 
 
-def drawn(like: Tensor, seed: int = 0) -> Tensor:
+def random_like(like: Tensor, seed: int = 0) -> Tensor:
     """Random numbers from 0 to 1, the same on every device."""
     return torch.rand(like.shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu").to(like)
 
 
-def _shake_mates(scale: Callable[[Tensor], Tensor], batch: Span | None, votes: Tensor) -> Tensor:
+def _perturb_other_examples(scale: Callable[[Tensor], Tensor], batch: Span | None, votes: Tensor) -> Tensor:
     if batch is None:
         return scale(votes)
-    factors = 4 * drawn(votes)
+    factors = 4 * random_like(votes)
     factors.view(-1, *batch)[:, 0] = 1
     return scale(votes).clone().mul_(factors)
 
@@ -223,7 +223,7 @@ def _unlike(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point() or (is_binary(tensor) and tensor.min() < tensor.max()):  # tokens or bytes
         return tensor.flip(0) if tensor.ndim < 2 else tensor.flip(0).roll(1, -1)
     low, high = (float(tensor.min()), float(tensor.max())) if tensor.min() < tensor.max() else (0.0, 1.0)
-    noise = low + (high - low) * drawn(tensor)
+    noise = low + (high - low) * random_like(tensor)
     # In a table of features, a column of whole numbers may hold categories.
     whole = (tensor == tensor.round()).all(0) & (tensor != tensor[0]).any(0) & (tensor.ndim == 2)
     return torch.where(whole, tensor.flip(0), noise)

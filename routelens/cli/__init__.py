@@ -35,6 +35,8 @@ for module in iter_modules(commands.__path__):
     cli.add_command(import_module(f"{commands.__name__}.{module.name}").command)
 for name in built_in_analyses().keys() - cli.commands.keys():
     cli.add_command(analysis_command(name))
+for command in cli.commands.values():  # click would cut each description off at the end of one line
+    command.short_help = " ".join((command.help or "").partition("\n\n")[0].split())
 
 
 class _ToStandardError(logging.Handler):

@@ -49,7 +49,7 @@ class Batch:
 
     @property
     def shapes(self) -> list[torch.Size]:
-        """Of one example's inputs."""
+        """The shape of each input of one example."""
         return [each.shape[1:] for each in (self.tensor, *self.fields.values()) if isinstance(each, Tensor)]
 
     def with_inputs(self, change: Callable[[Tensor], Tensor]) -> Batch:
@@ -61,7 +61,7 @@ class Batch:
         return replace(moved, labels=_mapped(self.labels, lambda labels: labels.to(device)))
 
     def take(self, rows: Tensor, tokens: Tensor | None = None) -> Batch:
-        """Those `rows`. Of whatever has a value for each token, only those where `tokens` [rows, tokens] is true."""
+        """The examples `rows`. Values given for each token are kept only where `tokens` [rows, tokens] is true."""
 
         def part(value: Any) -> Any:
             if isinstance(value, dict):
@@ -79,7 +79,7 @@ class Batch:
         )
 
 
-def joined(batches: list[Batch]) -> Batch:
+def concatenated(batches: list[Batch]) -> Batch:
     """The inputs of batches of the same `shapes`, as one batch without labels."""
     first = batches[0]
     names = [name for name, value in first.fields.items() if isinstance(value, Tensor) and value.ndim]
@@ -130,7 +130,7 @@ def read_batches(given: Any) -> Iterator[Batch]:
 
 
 def first_batches(given: Any, examples: int | None) -> list[Batch]:
-    """Copies of the first `examples`, or of all. A loader's own generator is left where it was."""
+    """Copies of the batches that hold the first `examples`, or of all. A loader's random generator is restored."""
     if isinstance(whole := _iterable(given), Batches) and whole is not given:  # a data set may be sorted by class
         given = Batches(given, rows=at_most(whole.rows, examples))
     if isinstance(given, torch_data.DataLoader):  # with persistent workers, it would share one iterator with training
@@ -150,14 +150,14 @@ def first_batches(given: Any, examples: int | None) -> list[Batch]:
 
 
 def dataset_behind(batches: Any, kind: type = Dataset) -> Any:
-    """Our data set of that `kind`, where `batches` draws from one, through any `DataLoader` and `Subset`."""
+    """Our own data set of that `kind` that `batches` draws from, through any `DataLoader` or `Subset`, or None."""
     while isinstance(batches, Batches | torch_data.DataLoader | torch_data.Subset):
         batches = batches.dataset
     return batches if isinstance(batches, kind) else None
 
 
 class LabelReader:
-    """Reads every batch's labels as it read the first's, so that a batch of one cannot be taken another way."""
+    """Reads labels in the form that the first batch had, so that a later batch cannot be read another way."""
 
     def __init__(self) -> None:
         self.form = ""

@@ -19,7 +19,7 @@ class Batches:
 
     - `dataset`: what `load_data` or `load_text` returns, or any torch `Dataset` with a length.
     - `batch_size`: the number of examples in a batch. The last batch may have fewer.
-    - `rows`: the numbers of the examples to use; by default, all.
+    - `rows`: the examples to use, by their numbers or as a boolean mask; by default, all.
     """
 
     def __init__(self, dataset: Any, batch_size: int = 64, rows: np.ndarray | Sequence[int] | None = None) -> None:
@@ -28,7 +28,12 @@ class Batches:
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
         self.dataset, self.batch_size = dataset, batch_size
-        self.rows = np.arange(len(dataset)) if rows is None else np.asarray(rows)
+        self.rows = np.arange(len(dataset))
+        try:
+            if rows is not None:
+                self.rows = self.rows[np.ravel(rows) if np.size(rows) else []]
+        except IndexError as error:
+            raise InputError(f"rows must pick from the data set's {len(dataset):,} examples ({error})") from None
 
     def __len__(self) -> int:
         return -(-len(self.rows) // self.batch_size)

@@ -43,9 +43,10 @@ def check_size(size: int, name: object) -> None:
 
 @contextmanager
 def opened_zip(path: Path, whole: bool = True) -> Iterator[zipfile.ZipFile]:
-    """zipfile reads no member past the size that the index claims for it, so those sizes bound what is unpacked.
+    """Open a zip file, unless it would unpack to more than the limit.
 
-    The limit is on their sum, or on each if the file is not read `whole`.
+    The limit is on the sum of the members' sizes, or on each one if the file is not read `whole`. The index can be
+    trusted for this, since zipfile reads no member past the size that it claims.
     """
     try:
         with undamaged(path), zipfile.ZipFile(path) as archive:
@@ -60,7 +61,7 @@ def opened_zip(path: Path, whole: bool = True) -> Iterator[zipfile.ZipFile]:
 
 
 def read_npy(archive: zipfile.ZipFile, member: str) -> np.ndarray:
-    """NumPy would set aside all the memory that the header asks for before it reads a value."""
+    """Read an array from a zip file. Its header is checked first, since NumPy would allocate whatever that claims."""
     with archive.open(member) as file:
         try:
             version = np.lib.format.read_magic(file)

@@ -30,7 +30,7 @@ class ModelClasses:
         return numbers.new_tensor([lookup.get(number, number) for number in numbers.tolist()])[inverse]
 
     def caveat(self, data: Dataset | None) -> str:
-        """What to say where one side names its classes and the other only numbers them."""
+        """A note for when one side names its classes and the other only numbers them. Otherwise it is empty."""
         if data is None or self.names is None or are_numbers(data.classes) == are_numbers(self.names):
             return ""
         return f"Classes were matched by their order, because {self._contrast(data)}."
@@ -39,7 +39,7 @@ class ModelClasses:
         return f"the classes of {data.name} ({_listed(data.classes)}) are not the model's ({_listed(self.names)})"
 
     def _lookup(self, data: Dataset | None, scores: int | None) -> dict[int, int] | None:
-        """None where the labels are places already."""
+        """Each class number's position among the scores, or None if the numbers are those positions already."""
         numbers = class_numbers(data.classes) if data else []
         by_order = {number: place for place, number in enumerate(numbers)}
         if self.names is None:

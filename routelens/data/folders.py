@@ -70,7 +70,7 @@ def _split(
 
 
 def _hold_out(names: list[str]) -> set[str]:
-    """About TEST_SHARE of the identities, and at least one. Each has its own draw, so new files move few."""
+    """Pick about TEST_SHARE of the identities, and at least one. Adding files hardly changes the choice."""
     draws = {identity: stable_fraction(identity) for identity in map(identity_of, names)}
     limit = max(TEST_SHARE, min(draws.values(), default=0))
     return {identity for identity, draw in draws.items() if draw <= limit}

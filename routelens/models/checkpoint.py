@@ -100,12 +100,14 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return contents
 
 
-def load(path: Path, device: str | torch.device, build: Callable[[dict[str, Any], Task, Routing], Network]) -> Network:
-    """The model that `build` makes of a checkpoint's description, with its weights, in evaluation mode."""
+def rebuild(
+    path: Path, device: str | torch.device, build: Callable[[dict[str, Any], Task, Routing], Network]
+) -> Network:
+    """Make the model that a checkpoint describes with `build`, load its weights, and set it to evaluation mode."""
     contents = read_checkpoint(path)
     try:
         info = contents["info"]
-        with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not ours to use up
+        with torch.random.fork_rng(devices=[]):  # Loading must not change the caller's random numbers.
             model = build(info, Task(**contents["task"]), Routing(**info["routing"]))
         model.info, model.checkpoint = info, str(path)
         model.load_state_dict(contents["weights"])

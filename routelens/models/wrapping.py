@@ -10,7 +10,7 @@ class Wrapper(nn.Module):
 
 
 def wrappings(model: nn.Module) -> list[nn.Module]:
-    """From the outermost wrapper to the model itself."""
+    """The wrappers around a model from the outermost inwards, and then the model itself."""
     if isinstance(model, Wrapper | nn.DataParallel | nn.parallel.DistributedDataParallel):
         return [model, *wrappings(model.module)]
     return [model, *wrappings(model.get_submodule("_orig_mod"))] if "_orig_mod" in model._modules else [model]
@@ -21,7 +21,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def undistributed(model: nn.Module) -> nn.Module:
-    """A distributed model's forward pass waits for the other processes, which may not be looking at it."""
+    """The model inside `DistributedDataParallel`, whose forward pass would wait for the other processes."""
     distributed = [each for each in wrappings(model) if isinstance(each, nn.parallel.DistributedDataParallel)]
     return distributed[-1].module if distributed else model
 

@@ -44,7 +44,7 @@ def list_runs(plans: list[Plan], device: torch.device) -> pd.DataFrame:
 
 
 def _example(plan: Plan) -> tuple[Dataset, int]:
-    """Images of the right shape, and the number of them for training."""
+    """A data set whose examples have the right shape, and the number of examples that training will have."""
     if plan.data.format == "missing":
         return _noise(SOURCES[plan.data.name].shape if plan.data.name else (3, 128, 128)), plan.study.images
     dataset = plan.data.read("train", 32)  # the side matters only to folders, whose runs set their own

@@ -56,7 +56,7 @@ class Job:
         return DelayedSubmission(self)
 
     def _train(self, run: Run, out: Path) -> None:
-        with suppress(InputError):  # one that is missing or damaged is trained
+        with suppress(InputError):  # A checkpoint that is missing or damaged is trained again.
             read_checkpoint(out)
             return
         settings = asdict(run.settings)

@@ -17,7 +17,7 @@ from routelens.studies.summary import ROW
 OPTIONAL = ("summary", "differences", "polarization", "agreement_history", "training", "face_pair")
 
 
-def publish(plan: Plan, out: Path) -> Path:
+def save_study(plan: Plan, out: Path) -> Path:
     """Save and draw the plan's results in its own folder under `out`, and return that folder."""
     folder = out / plan.folder_name
     if not (plan.missing and (folder / RUNS).exists()):  # else keep what a machine with the data has measured
@@ -40,7 +40,7 @@ def _write_results(plan: Plan, folder: Path) -> None:
     table = pd.DataFrame(rows)
     if rows:
         write_csv(table, folder / RUNS)
-    for name in OPTIONAL:  # one that is not made again would stand under the new caption
+    for name in OPTIONAL:  # An old file that is not written again would get the new caption.
         for ending in ("csv", "npy", "png", "pdf"):
             (folder / f"{name}.{ending}").unlink(missing_ok=True)
     write_about(
@@ -89,11 +89,11 @@ def _published(plan: Plan) -> list[dict[str, Any]]:
 
 
 def _write_figure_data(plan: Plan, results: list[dict[str, Any]], folder: Path) -> None:
-    """Each row's first seed that ran stands for it."""
+    """Write the tables behind the study's figures. Except for training curves, they show each row's first seed."""
     shown: dict[str, dict[str, Any]] = {}
     for (cell, _, _), result in zip(plan.rows, results, strict=True):
         if result:
-            shown.setdefault(" ".join(filter(None, (cell.model, cell.variant))), result)
+            shown.setdefault(cell.label, result)
     histograms = {name: pd.DataFrame(each["polarization"]) for name, each in shown.items() if "polarization" in each}
     if histograms:
         named = (
@@ -105,7 +105,7 @@ def _write_figure_data(plan: Plan, results: list[dict[str, Any]], folder: Path) 
     if "agreement" in plan.study.figures and histories:
         write_csv(pd.DataFrame(histories[0]), folder / "agreement_history.csv")
     seeds = {
-        (" ".join(filter(None, (cell.model, cell.variant))), run.settings.seed): pd.DataFrame(result["history"])
+        (cell.label, run.settings.seed): pd.DataFrame(result["history"])
         for (cell, run, _), result in zip(plan.rows, results, strict=True)
         if result and "training" in plan.study.figures
     }

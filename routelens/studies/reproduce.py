@@ -11,7 +11,7 @@ from routelens.errors import InputError, JobError, unknown
 from routelens.files import sole_writer, write_text
 from routelens.studies.execution import Job
 from routelens.studies.executors import Executor, local_devices, run_locally, run_on_slurm
-from routelens.studies.gathering import publish
+from routelens.studies.gathering import save_study
 from routelens.studies.planning import Plan, Planner
 from routelens.studies.results import StudyResults, load_results
 from routelens.studies.runs import Run, Runs
@@ -57,7 +57,7 @@ def reproduce(
     out = Path(out)
     if all(plan.missing for plan in plans):
         for plan in plans:
-            publish(plan, out)
+            save_study(plan, out)
         raise InputError(f"{plans[0].study.name} cannot run: {plans[0].missing}")
     warn_of_missing_data(plans)
     options = dict(slurm) if isinstance(slurm, Mapping) else {}
@@ -68,7 +68,7 @@ def reproduce(
             claims.enter_context(sole_writer(out / plan.folder_name))
         failed = run_missing(known, on_slurm if slurm else partial(run_locally, devices=devices), threads)
         for plan in plans:
-            results[plan.study.name] = load_results(folder := publish(plan, out))
+            results[plan.study.name] = load_results(folder := save_study(plan, out))
             if show:
                 show(folder)
     if failed:

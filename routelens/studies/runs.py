@@ -59,7 +59,7 @@ class Measurement:
     metrics: list[str]
     polarization: bool  # whether to keep histograms for a figure
     swapped: Path | None  # the swapped set of the run's held-out faces
-    code: list[str]  # digests of what measures
+    code: list[str]  # digests of the code that takes the measurement
 
     @property
     def key(self) -> str:
@@ -73,7 +73,9 @@ class Run:
     data: FoundData
     pretraining: "Run | None" = None
     label: str = ""  # the first row that asked for it
-    history_tests: list[dict[str, Any]] = field(default_factory=list)  # whose accuracy is recorded as it trains
+    history_tests: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # the tests whose accuracy is recorded in training
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
     @property
@@ -120,17 +122,17 @@ class Runs:
         return str(data.path) if data.format == "missing" else self.content_digest(data.path)
 
     def add(self, cell: Cell, data: FoundData, other_data: FoundData | None, measurement: Measurement) -> Run:
-        """`other_data` is what the cell pretrains on."""
+        """Return the run that `cell` needs, and add the `measurement` to it. `other_data` is what it pretrains on."""
         # Testing on all images at every epoch would cost a short run more than its training.
         settings = {"record_limit": cell.test.get("limit")} | cell.settings
         reads_history = "best_accuracy" in measurement.metrics or cell.settings.get("record_agreement", False)
         pretraining = None
         if cell.pretrain is not None:
             pretraining = self._run(settings | cell.pretrain, other_data or data, None, False, [])
-        # The history's own accuracy serves a test that changes nothing but the number of images.
+        # A test that only limits the number of examples can use the history's own accuracy.
         tests = [each for each in cell.all_tests if each.keys() - {"limit"} and "best_accuracy" in measurement.metrics]
         run = self._run(settings, data, pretraining, reads_history, tests)
-        run = replace(run, label=f"{cell.model} {cell.variant}".strip(), history_tests=tests)
+        run = replace(run, label=cell.label, history_tests=tests)
         run = self.by_key.setdefault(run.folder.name, run)
         run.measurements[measurement.key] = measurement
         return run

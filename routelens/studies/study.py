@@ -32,10 +32,14 @@ class Cell:
     model: str
     variant: str
     test_name: str
-    settings: dict[str, Any]  # of training, the seed included
+    settings: dict[str, Any]  # the training settings, with the seed
     test: dict[str, Any]  # what is changed for the measurement
     pretrain: dict[str, Any] | None  # changes to `settings` for a run whose weights start this one
-    all_tests: list[dict[str, Any]]  # that the same run is measured under
+    all_tests: list[dict[str, Any]]  # every test that the same run is measured under
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} {self.variant}".strip()
 
 
 @dataclass(frozen=True)

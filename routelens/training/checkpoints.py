@@ -55,7 +55,7 @@ def monitor_of(models: Iterable[tuple[int | None, Any]], batches: Any, **options
         step = model.info["history"][-1]["step"] if step is None else step
         monitor = monitor or Monitor(model, batches, **options)
         if any(row["step"] == step for row in monitor.rows):
-            raise InputError(f"two of the checkpoints are of step {step}; give those of one run, each once")
+            raise InputError(f"two of the checkpoints are from step {step}; give the checkpoints of one run, each once")
         monitor.model = model
         monitor.look(step)
     if monitor is None:

@@ -42,7 +42,7 @@ class Progress(Analysis):
 
 
 class HistoryRows:
-    """Each row comes from one pass over the test images. It includes every analysis that a user has registered."""
+    """Measures a row of the history in one pass over the test examples, with every analysis that a user registered."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -76,6 +76,6 @@ class HistoryRows:
 
 
 def has_collapsed(accuracy: float, labels: np.ndarray) -> bool:
-    """Whether a run went less than a tenth of the way from guessing the commonest class to being always right."""
+    """Whether the accuracy is less than a tenth of the way from guessing the commonest class to 100%."""
     guessing = np.unique(labels, axis=0, return_counts=True)[1].max() / len(labels)
     return bool(accuracy < guessing + 0.1 * (1 - guessing))

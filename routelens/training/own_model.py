@@ -127,7 +127,7 @@ def load(
 
     Returns the model, in evaluation mode.
     """
-    return checkpoint.load(Path(path), device, partial(_rebuilt, Path(path), arch))
+    return checkpoint.rebuild(Path(path), device, partial(_rebuilt, Path(path), arch))
 
 
 def _rebuilt(path: Path, arch: Any, info: Mapping[str, Any], task: Task, routing: Routing) -> Network:

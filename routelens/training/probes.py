@@ -52,7 +52,7 @@ class ChosenParents(Analysis):
 
     @staticmethod
     def sample(result: Result) -> dict[str, Tensor]:
-        """The parents of the same random inputs at every look."""
+        """The parents of a random sample of each layer's inputs, which is the same sample at every look."""
         [*_, part] = result.parts.values()
         assert isinstance(part, ChosenParents)
         sampled = {}

@@ -45,7 +45,7 @@ class ProcessGroup:
 
 
 @contextmanager
-def joined(device_name: str) -> Iterator[ProcessGroup]:
+def process_group(device_name: str) -> Iterator[ProcessGroup]:
     device = find_device(device_name)
     if not dist.is_available() or not dist.is_torchelastic_launched():
         with torch.cuda.device(device if device.type == "cuda" else -1):

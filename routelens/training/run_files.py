@@ -22,12 +22,12 @@ class RunFiles:
     overwrite: bool = False
 
     def beside(self, ending: str) -> Path:
-        """Only .pt is dropped from the name, so that runs named lr0.1 and lr0.01 share no file."""
+        """A file beside the checkpoint. Only .pt is dropped from its name, so that lr0.1 and lr0.01 stay apart."""
         return self.checkpoint.with_name(f"{self.checkpoint.name.removesuffix('.pt')}.{ending}")
 
     @property
     def progress(self) -> Path:
-        """A checkpoint too, with the optimiser's state. It exists while the run is unfinished."""
+        """The checkpoint of an unfinished run, which also holds the optimiser's state."""
         return self.beside("partial.pt")
 
     @property
@@ -56,7 +56,7 @@ class RunFiles:
         return read_checkpoint(self.progress)
 
     def unfinished(self, model: Network) -> dict[str, Any] | None:
-        """The saved progress of this very run, if there is any."""
+        """The saved progress of a run with the same settings and data, if there is any."""
         if not self.progress.exists():
             return None
         saved = self.read_progress()

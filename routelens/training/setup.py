@@ -45,6 +45,7 @@ class Rows:
 
 
 def complete(asked: dict[str, Any], data_dir: str | Path | None) -> tuple[Settings, FoundData]:
+    """Check what was `asked`, find the data, and fill in the defaults."""
     plain = Settings(**asked)
     (find_name if names_code(plain.arch) else find_architecture)(plain.arch)  # refuse wrong names before any download
     routing_of(plain)
@@ -90,7 +91,7 @@ def routing_of(settings: Settings) -> Routing:
 
 
 def idle_settings(settings: Settings, model: Network) -> list[str]:
-    """Settings that were changed but have no effect on this run, each with what it would need."""
+    """A warning for each setting that was changed but has no effect on this run."""
     routed = routing_of(settings).links == "routed"
     needs = {
         "momentum": (settings.optimizer == "sgd", "optimizer sgd"),

@@ -23,7 +23,7 @@ from routelens.settings import Settings
 from routelens.training import setup
 from routelens.training.history import has_collapsed
 from routelens.training.loop import Loop, MoreColumns
-from routelens.training.process_group import ProcessGroup, joined
+from routelens.training.process_group import ProcessGroup, process_group
 from routelens.training.run_files import RunFiles
 from routelens.training.schedules import Schedule
 from routelens.training.step import Stepper
@@ -62,7 +62,7 @@ def train(
     files = RunFiles(Path(out), overwrite)
 
     def train_on(device: str) -> Network:
-        with joined(device) as processes, files.claimed() if processes.leads else nullcontext():
+        with process_group(device) as processes, files.claimed() if processes.leads else nullcontext():
             return _train(asked, data_dir, files, processes, also_record)
 
     return or_on_cpu(train_on, device)

@@ -30,6 +30,12 @@ class Sharp(routelens.Router):
 """
 
 
+def test_help_gives_each_command_a_whole_description(capsys):
+    assert run_cli("--help") == 0
+    commands = " ".join(capsys.readouterr().out.partition("Commands:")[2].split())
+    assert "Replace the links, and measure what changes." in commands and "..." not in commands
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, routelens.cli; print({'torch', 'numpy', 'pandas', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from routelens import Batches, load_data
+from routelens import Batches, InputError, load_data
 from routelens.data.batches import TrainingBatches
 from routelens.data.dataset import at_most
 from routelens.data.transforms import Augmentation, fitted
@@ -60,3 +60,15 @@ def test_a_limit_draws_from_all_over_the_set():
 def test_grey_batches_have_the_usual_strides():
     images, _ = next(iter(Batches(load_data("sample"))))
     assert images.stride() == (784, 784, 28, 1)
+
+
+@pytest.mark.parametrize("rows", [[1, 3], [1, -1], torch.tensor([False, True, False, True])])
+def test_rows_are_numbers_or_a_mask(rows):
+    [batch] = Batches([10, 11, 12, 13], rows=rows)
+    assert batch.tolist() == [11, 13]
+
+
+@pytest.mark.parametrize("rows", [[4], [0.5], [True, False]])
+def test_rows_that_pick_no_example_are_refused(rows):
+    with pytest.raises(InputError, match="4 examples"):
+        Batches([10, 11, 12, 13], rows=rows)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch.nn import functional
 
-from routelens.capture.outputs import Output
+from routelens.capture.outputs import ModelOutput
 from routelens.devices import in_float64
 from routelens.errors import InputError
 from routelens.intervals import student_half_width
@@ -21,12 +21,12 @@ OUTCOMES = {
 }
 
 
-def changes(before: Output, after: Output) -> pd.DataFrame:
+def changes(before: ModelOutput, after: ModelOutput) -> pd.DataFrame:
     """Compare two outputs of a batch, with a row for each example. Measures of tokens are summed over the example."""
     return pd.DataFrame(_changes(before, after))
 
 
-def _changes(before: Output, after: Output) -> Iterator[dict[str, float]]:
+def _changes(before: ModelOutput, after: ModelOutput) -> Iterator[dict[str, float]]:
     # An example at a time, since a batch's logits may take gigabytes.
     for row in range(len(before.values)):
         real = slice(None) if before.real is None else before.real[row]

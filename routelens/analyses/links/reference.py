@@ -16,7 +16,7 @@ from routelens.analyses.sums import SumsByLayer
 from routelens.capture.adapter import LINKS, OUTPUTS, RERUNS, STEPS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.live import LiveModel
-from routelens.data.batch import Batch, joined
+from routelens.data.batch import Batch, concatenated
 from routelens.devices import in_float64
 
 DONORS = 64  # reference examples whose links the "shuffled" intervention draws from
@@ -41,7 +41,7 @@ def learn_reference(model: LiveModel, batches: Any, iterations: int | None, seed
     pool: list[tuple[float, Batch]] = []
     steps, batch_size = set[tuple[str, int]](), 1
     for run in model.captured(batches, {iterations: {LINKS, STEPS, OUTPUTS}}):
-        model.vet(run)
+        model.check_links(run)
         batch_size = max(batch_size, len(run))
         for part in run.parts():
             for name, layer in part.trace.items():
@@ -58,7 +58,7 @@ def learn_reference(model: LiveModel, batches: Any, iterations: int | None, seed
     alike = [one for _, one in pool if one.shapes == pool[0][1].shapes]
     donors, activations = defaultdict(list), defaultdict(list)
     for start in range(0, len(alike), batch_size):
-        run = model.observed(joined(alike[start : start + batch_size]), iterations, {STEPS, RERUNS})
+        run = model.observed(concatenated(alike[start : start + batch_size]), iterations, {STEPS, RERUNS})
         for name, layer in run.trace.items():
             for step, links in enumerate(layer.links):
                 donors[name, step].append(links)

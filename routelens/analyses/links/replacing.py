@@ -16,7 +16,7 @@ from routelens.analyses.links import gates, no_classes
 from routelens.analyses.links.reference import Reference, uniform_links
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.live import LiveModel
-from routelens.capture.outputs import Output, main_output
+from routelens.capture.outputs import ModelOutput, main_output
 from routelens.capture.scores import NO_ANSWER, answers
 from routelens.devices import in_float64
 from routelens.errors import InputError, NotApplicable, unknown
@@ -84,7 +84,7 @@ class LinkReplacer:
             yield pd.DataFrame({"layer": title, **names, **changes, **(scale if output is None else {})})
 
     def _changes(
-        self, run: CapturedBatch, output: Output | None, layers: list[str], kind: str, expert: int | None
+        self, run: CapturedBatch, output: ModelOutput | None, layers: list[str], kind: str, expert: int | None
     ) -> dict[str, Any]:
         try:
             after = self.model.rerun(run, partial(self._replaced, kind, expert, run), layers)
@@ -96,7 +96,7 @@ class LinkReplacer:
             return _class_changes(run, after, layers[-1])
         return {"example": run.examples, **no_classes.changes(output, main_output(after))}
 
-    def _output_without_classes(self, run: CapturedBatch) -> Output | None:
+    def _output_without_classes(self, run: CapturedBatch) -> ModelOutput | None:
         try:
             _ = run.scores
         except NotApplicable as reason:

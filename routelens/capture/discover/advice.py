@@ -90,7 +90,7 @@ def _attends(graph: OpGraph, index: int) -> bool:
 
 
 def _is_applied(graph: OpGraph, index: int) -> bool:
-    """Whether it goes into a product while it still holds shares."""
+    """Whether a node's values weigh a product while they are still shares."""
     shares = {index}
     for each in graph.reached(shares):
         if graph.nodes[each].flags & ops.WEIGHED or graph.nodes[each].name in ops.CONTRACTIONS:
@@ -100,7 +100,7 @@ def _is_applied(graph: OpGraph, index: int) -> bool:
 
 
 def _likely_links(graph: OpGraph, last: int | None = None) -> int | None:
-    """The smaller factor of the last product that is summed, up to a node, as that factor was made."""
+    """A guess at the links: the smaller factor of the last summed product up to the node `last`."""
     for node in reversed(graph.nodes[: last and last + 1]):
         product = graph.nodes[node.operands[0]] if node.name in ops.SUMS else node
         if node.name in ops.SUMS | ops.MATMULS | {"einsum"} and len(product.operands) == 2:

@@ -35,7 +35,7 @@ def steps_by_key(search: LayerSearch, keys: dict[int, Key]) -> dict[Key, tuple[s
 
 
 class StepEditor:
-    """An `alter` for one pass. `steps` come from an earlier pass that made the same calls."""
+    """The recorder's `alter` that replaces links. `steps` come from an earlier pass that made the same calls."""
 
     def __init__(self, steps: dict[Key, tuple[str, int, Step]], edits: list[Edit], warn: Callable[[str], None]) -> None:
         self.steps, self.edit, self.warn = steps, partial(edited, edits), warn
@@ -60,7 +60,7 @@ class StepEditor:
         return [tensor]
 
     def _weighted_sum(self, recorder: OpRecorder, index: int, name: str, step: Step) -> Tensor:
-        """A plain sum of the votes stands for uniform links, so each vote is scaled by how far its link departs."""
+        """Apply edited links to a plain sum of the votes, by scaling each vote by its link over the uniform link."""
         node = recorder.nodes[index]
         votes, uniform = recorder.operands[node.operands[0]], 1 / step.layout.shape[-1]
         start = torch.full(step.layout.shape, uniform, device=votes.device)

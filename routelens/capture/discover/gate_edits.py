@@ -29,7 +29,7 @@ Call = tuple[str, int]  # a module's name, and how often it had been called befo
 
 
 class GatePlan(NamedTuple):
-    """How to know a gate again in another call of its module."""
+    """What identifies a gate in a later call of its module."""
 
     name: str
     scores: tuple[Site, str, int]  # the line and operation that make them, and how often that had run in this call
@@ -44,7 +44,7 @@ Ruling = tuple[GatePlan, Tensor, Tensor]  # the arguments of an Overruler
 
 
 def plan_gates(gates: list[Gate], calls: dict[Call, range]) -> dict[Call, list[GatePlan]]:
-    """By the module call that is to be tried out. `calls` says which nodes each call made."""
+    """The gates' plans, by the module call that must be tried out. `calls` gives the nodes of each call."""
     around = [
         min(
             (call for call, made in calls.items() if gate.scores in made and max(gate.paths) in made),
@@ -74,7 +74,7 @@ def plan_gates(gates: list[Gate], calls: dict[Call, range]) -> dict[Call, list[G
 
 
 class Overruler:
-    """An `alter` for one call of a module. Its gate applies `after` and not `before`, both shaped as its scores."""
+    """Makes a gate apply the weights `after` in place of `before`, in one call. Both have the shape of its scores."""
 
     def __init__(self, plan: GatePlan, before: Tensor, after: Tensor) -> None:
         self.plan = plan
@@ -142,7 +142,7 @@ def _require_shape(plan: GatePlan, scores: ops.Node) -> None:
 
 
 class GateEditor:
-    """An `alter` for one pass, and the stand-in for the `forward` of each module that holds gates."""
+    """Replaces the links of gates in one pass. It wraps the `forward` of each module that holds gates."""
 
     def __init__(self, plans: dict[Call, list[GatePlan]], edit: Callable[[str, int, Tensor], Tensor]) -> None:
         self.plans, self.edit = plans, edit
@@ -182,7 +182,7 @@ class GateEditor:
         return output
 
     def _tried(self, plan: GatePlan, rulings: list[Ruling], module: nn.Module, forward: Any, given: Any) -> Tensor:
-        """The weights that a gate applies, after the rulings for those before it."""
+        """Run the module as a trial, and return the weights that a gate applies once earlier gates are overruled."""
         self.active = [Overruler(*each) for each in rulings]
         recorder = OpRecorder(module, ValueStore(everything=torch.is_grad_enabled()), self)
         args, kwargs = recorder.note_inputs(copied(given, module))
@@ -201,7 +201,7 @@ class GateEditor:
 
 
 def _require_room(overruler: Overruler) -> None:
-    """An expert's capacity may drop what an edit asked for. A gate that cannot choose it at all is an error."""
+    """Refuse an edit that asks for experts that the gate cannot choose. Tokens dropped at capacity are allowed."""
     plan = overruler.plan
     reached = overruler.reached.clone()
     for taken in overruler.picked:
@@ -220,7 +220,7 @@ class _Cloning(TorchFunctionMode):
 
 
 def copied(arguments: Any, model: nn.Module) -> Any:
-    """Arguments that the model may change, as it does a cache of keys and values."""
+    """A copy of the `arguments` for a trial run, since a model may change them, as it does a cache of keys."""
     shared = {id(each): each for each in (*model.modules(), *model.parameters())}
     with _Cloning():
         return deepcopy(arguments, shared)

@@ -44,7 +44,7 @@ class Gate:
 
     @property
     def owner(self) -> str:
-        """The module that starts to make the weights, or the one around it that then picks among them."""
+        """The name of the module that makes the weights, or of the enclosing module that picks among them."""
         nodes = [self.graph.nodes[each] for each in self.path]
         first = next((node.owner for node in nodes if node.owner is not None), "")
         picker = next((node.owner for node in nodes if node.name == "gather"), None)
@@ -119,7 +119,7 @@ def weights_node(nodes: shares.Nodes, path: list[int]) -> int:
 
 
 def applied_weights(numbering: Numbering, weights: list[int]) -> Tensor:
-    """In the shape of the scores, what each was applied as. An expert that did not run for a token gets 0."""
+    """The weight that each score ended up as, in the shape of the scores. An expert that did not run gets 0."""
     by_line: dict[Site, list[int]] = defaultdict(list)
     for index in dict.fromkeys(weights):
         by_line[numbering.nodes[index].site].append(index)
@@ -156,13 +156,13 @@ def _overlap(a: Span, b: Span) -> bool:
 
 
 def find_gate(graph: OpGraph, scores: int, paths: Paths) -> Gate | None:
-    """`paths` all start at `scores`."""
+    """The gate whose scores are the node `scores`, if there is one. All the `paths` start at that node."""
     shape = graph.nodes[scores].shape
-    holders = [graph.holders(scores, span_of(shape, x)) if shape[x] > 1 else None for x in range(len(shape))]
+    holders = [graph.sides_with_axis(scores, span_of(shape, x)) if shape[x] > 1 else None for x in range(len(shape))]
     axes = [axis for axis, sides in enumerate(holders) if sides in ({"weights"}, {"maps"})]
     if not graph.is_data(scores) or (learned := span_over(shape, axes)) is None:
         return None
-    # All that one line does is alike, so its first product speaks for it.
+    # All the products of one line of code are alike, so only the first is examined.
     first_at = {graph.nodes[product].site: product for product in reversed(paths)}
     along = {site: _experts_axis(graph, paths, product, learned) for site, product in first_at.items()}
     mixing = {product: path for product, path in paths.items() if along[graph.nodes[product].site]}
@@ -187,8 +187,8 @@ def _experts_axis(graph: OpGraph, paths: Paths, product: int, learned: Span) -> 
         return None
     sparse = any(nodes[each].name in ops.CHOICES | ops.GATHERS for each in path[1:])
     # One einsum may both run the experts and mix them.
-    made_by = graph.maker(product if any(map(graph.is_learned, others)) else outputs, path[-1])
-    are_experts = made_by not in (graph.maker(scores), frozenset())
+    made_by = graph.latest_parameters(product if any(map(graph.is_learned, others)) else outputs, path[-1])
+    are_experts = made_by not in (graph.latest_parameters(scores), frozenset())
     pooled = graph.depends(scores, graph.original(outputs)) and not any(map(graph.is_learned, others))
     if not (sparse and graph.size(product) > graph.size(path[-1])) and (pooled or not are_experts):
         return None

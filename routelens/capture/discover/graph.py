@@ -20,7 +20,7 @@ class Unreadable(Exception):
 
 
 class Span(NamedTuple):
-    """An axis of a tensor, as steps through its elements in row-major order. No reshape changes that."""
+    """An axis of a tensor, given by its size and its stride in row-major order. A reshape changes neither."""
 
     size: int
     stride: int  # 0: the tensor does not have this axis, and is the same all along it
@@ -31,7 +31,7 @@ def span_of(shape: Shape, axis: int) -> Span:
 
 
 def span_over(shape: Shape, axes: list[int]) -> Span | None:
-    """Several axes as one, if no other lies between them."""
+    """The span of several `axes` together, or None if another axis lies between them."""
     if not axes or prod(shape[axes[0] : axes[-1] + 1]) != prod(shape[axis] for axis in axes):
         return None
     return Span(prod(shape[axis] for axis in axes), prod(shape[axes[-1] + 1 :]))
@@ -61,7 +61,7 @@ class OpGraph:
 
     @cached_property
     def _ancestors(self) -> list[int]:
-        """As bit sets."""
+        """Each node's ancestors, itself included, as a set of bits."""
         found: list[int] = []
         for index, node in enumerate(self.nodes):
             ancestors = 1 << index
@@ -71,7 +71,7 @@ class OpGraph:
         return found
 
     def reached(self, *groups: Collection[int]) -> Iterator[int]:
-        """In running order, the users of the nodes in `groups`. The caller adds to those as it goes."""
+        """Yield the users of the nodes in `groups`, in running order. The caller may add to `groups` on the way."""
         waiting, last = sorted(user for group in groups for each in group for user in self.users[each]), -1
         while waiting:
             if (index := heappop(waiting)) != last and self.size(index):
@@ -123,7 +123,7 @@ class OpGraph:
         return spans
 
     def _regained(self, node: Node) -> Span | None:
-        """Tokens that were shared out among experts and collected again get back their shape, [batch, tokens, ...]."""
+        """The batch axis of a reshape back to [batch, tokens, ...], after the tokens were shared out among experts."""
         if node.name in ops.RESHAPES and len(node.shape) > 2 and node.shape[:2] == self._first_input[:2]:
             rows = self.nodes[node.operands[0]].shape[:1]
             return span_of(node.shape, 0) if node.flags & DATA and rows == (node.shape[0] * node.shape[1],) else None
@@ -194,7 +194,7 @@ class OpGraph:
         earlier = (each for each in self.earlier(index, span) if self.depends(each[0], target))
         return next(filter(None, (self.traced_back(*each, target) for each in earlier)), None)
 
-    def holders(self, index: int, span: Span) -> set[str]:
+    def sides_with_axis(self, index: int, span: Span) -> set[str]:
         """Which sides of the nearest learned linear map have this axis: "weights", "data", both or neither.
 
         It is "maps" where each entry comes from a map of its own.
@@ -214,12 +214,15 @@ class OpGraph:
                     sides |= {"weights" if self.is_learned(each) else "data" for each, _ in self.earlier(index, span)}
             elif earlier := list(self.earlier(index, span)):
                 waiting += earlier
-            elif node.name in ops.JOINS and len({self.maker(each) for each in node.operands}) == span.size > 1:
+            elif (
+                node.name in ops.JOINS
+                and len({self.latest_parameters(each) for each in node.operands}) == span.size > 1
+            ):
                 sides.add("maps")
         return sides
 
-    def maker(self, index: int, without: int | None = None) -> frozenset[int]:
-        """The parameters that most recently went into a node, by another way than `without`."""
+    def latest_parameters(self, index: int, without: int | None = None) -> frozenset[int]:
+        """The parameters that most recently went into a node, not counting any way through the node `without`."""
         while operands := [each for each in self.nodes[index].operands if each != without]:
             waiting = [each for each in operands if self.is_learned(each)]
             for each in waiting:

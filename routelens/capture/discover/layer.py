@@ -42,7 +42,7 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        """Slots all take the same values from an input, with no weights of their own, and are not squashed."""
+        """Either "slots" or "capsules". Slots share their inputs' values, have no weights and are not squashed."""
         total, roles = self.steps[-1].total, self.steps[-1].roles
         if not (total and roles and roles.pose) or total.votes_differ or total.activations:
             return "capsules"
@@ -58,7 +58,7 @@ class Layer:
     def read(
         self, values: Mapping[int, Tensor], first_links: Mapping[int, Tensor], vote_sums: bool = False
     ) -> LayerTrace:
-        """`first_links` are those that an edit put into a plain sum of the votes."""
+        """Read the layer's trace from `values`. `first_links` are those that an edit put into a plain sum of votes."""
         last = self.steps[-1]
         if last.layout.repeats and not last.layout.repeats_agree(values[last.node]):
             raise Unreadable("they differ from one entry of a pose to the next")
@@ -83,7 +83,7 @@ class Layer:
         return self.squash and self.outputs_at(self.squash.output)
 
     def outputs_at(self, node: int) -> Layout | None:
-        """[batch, *positions, outputs, dim] of the last sum, in a node that was made from it."""
+        """The layout [batch, *positions, outputs, dim] of a `node` that was made from the last sum."""
         total, roles = self.steps[-1].total, self.steps[-1].roles
         if total is None or roles is None or self.is_over_edges or roles.outputs[-1].is_looped:
             return None

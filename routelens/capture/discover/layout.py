@@ -1,4 +1,4 @@
-"""Between a model's own arrangement of a tensor and ours."""
+"""Converting between a model's own order of axes and ours."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Layout:
         return tuple(span for axis in self.axes for span in axis)
 
     def at_positions(self, sizes: tuple[int, ...]) -> Layout:
-        """For links that are the same at every position."""
+        """This layout with position axes of those `sizes`, along which the links do not vary."""
         return replace(self, axes=(self.axes[0], *((Span(size, 0),) for size in sizes), *self.axes[-2:]))
 
     def read(self, tensor: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class Layout:
         return ours.to(torch.promote_types(ours.dtype, torch.float32))  # bfloat16 rounds 0.999 to 1
 
     def write(self, tensor: Tensor, values: Tensor) -> Tensor:
-        """A copy of `tensor` that holds `values`. Along an axis that it lacks, the first of them serves for all."""
+        """A copy of `tensor` that holds `values`. Along an axis that it lacks, only the first value is kept."""
         spans = (*self.spans, *self.repeats)
         values = values.reshape([span.size for span in self.spans] + [1] * len(self.repeats))
         first = tuple(slice(None) if span.stride else 0 for span in spans)
@@ -52,7 +52,7 @@ class Layout:
         return torch.empty_like(tensor).copy_(copy)  # with its own strides, which decide how later sums round
 
     def repeats_agree(self, tensor: Tensor) -> bool:
-        """Judged on the first image."""
+        """Whether the values really are the same along `repeats`, judged on the first example."""
         copies = self._view(tensor.contiguous(), (*self.repeats, *self.spans[1:]))
         return torch.allclose(copies, copies[(0,) * len(self.repeats)], rtol=1e-4, atol=1e-7, equal_nan=True)
 

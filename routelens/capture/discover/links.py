@@ -1,7 +1,7 @@
-"""Which tensor is the links, among those that some weights went through on their way to a sum.
+"""Picks the links among the tensors that some weights went through on their way to a sum.
 
-They are the last that was masked or normalised over the outputs. A bias, an input activation, a constant factor or one
-normalisation over the inputs comes after the links.
+The links are the last of them that was masked or normalised over the outputs. A bias, an input activation, a constant
+factor or one normalisation over the inputs comes after the links.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
-    """What may be the links, with the first choice first."""
+    """The tensors along `path` that may be the links, with the likeliest first."""
     origin = origin_of(graph.nodes, path)
     found: list[Candidate] = []
     unnormalised = [origin]
@@ -58,7 +58,7 @@ def candidates(graph: OpGraph, path: list[int]) -> tuple[Candidate, ...]:
 
 
 def step_of(graph: OpGraph, options: tuple[Candidate, ...]) -> Step | None:
-    """The first candidate that is normalised over the outputs. Failing that the last, which may be a fault."""
+    """The step of the first candidate that is normalised over the outputs, or else of the last, which may be faulty."""
     for each in options:
         try:
             step = routing_step(graph, each.node, each.axis)
@@ -98,7 +98,7 @@ def _normalised_along(graph: OpGraph, path: list[int]) -> list[Span]:
 
 
 def _chosen_along(graph: OpGraph, path: list[int], index: int) -> list[Candidate]:
-    """Weights that nothing normalises still compete, along the axis of the choice that masks them."""
+    """For weights that nothing normalises, take the axis of the top-k choice that masks them as the outputs."""
     for each, user in ((x, user) for x in path for user in graph.users[x]):
         choice, shape = graph.nodes[user], graph.nodes[each].shape
         axis = ops.axis_of(choice, len(shape)) if choice.name in ops.CHOICES and graph.depends(index, user) else None
@@ -119,7 +119,7 @@ def _axis_at(graph: OpGraph, candidate: Candidate, index: int) -> Span | None:
 
 
 def _is_neutral(graph: OpGraph, index: int, others: list[int]) -> bool:
-    """Whether it only moves the weights, picks among them, or changes them all by one number."""
+    """Whether a node only moves the weights, picks among them, or changes them all by one number."""
     name = graph.nodes[index].name
     if name not in ops.ELEMENTWISE | ops.SCATTERS:
         return name not in ops.JOINS or not any(graph.nodes[each].flags & ops.NORMALISED for each in others)
@@ -127,7 +127,7 @@ def _is_neutral(graph: OpGraph, index: int, others: list[int]) -> bool:
 
 
 def _masks(graph: OpGraph, index: int, others: list[int]) -> bool:
-    """Whether it drops some weights, joins them to others, or puts a hard choice in their place."""
+    """Whether a node drops some weights, joins them to others, or puts a hard choice in their place."""
     name = graph.nodes[index].name
     if name in ops.PRODUCTS:
         factor = graph.nodes[others[0]]
@@ -136,7 +136,7 @@ def _masks(graph: OpGraph, index: int, others: list[int]) -> bool:
 
 
 def _adds_choice(graph: OpGraph, index: int) -> bool:
-    """As in hard - soft.detach() + soft, however that is bracketed."""
+    """Whether a node is a straight-through choice, hard - soft.detach() + soft, however that is bracketed."""
     node = graph.nodes[index]
     terms = [graph.original(each) for each in node.operands] if node.name in ops.ADDITIONS | {"sub"} else []
     return any(graph.size(x) == node.size and (graph.nodes[x].is_mask or _adds_choice(graph, x)) for x in terms)

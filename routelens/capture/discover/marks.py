@@ -33,7 +33,7 @@ def marked_layers(graph: OpGraph) -> list[Layer]:
 
 
 def refuse_dropped_marks(layer: Layer) -> None:
-    """In an edited pass, `mark` returns other links than it was given. The model must go on with those."""
+    """Raise an error if the model ignores what `mark` returns, since replaced links would then have no effect."""
     graph = layer.graph
     uses = [i for i, x in enumerate(graph.nodes) if x.name in ops.PRODUCTS | ops.CONTRACTIONS or x.name == "escape"]
     for step in layer.weighted:
@@ -47,7 +47,7 @@ def refuse_dropped_marks(layer: Layer) -> None:
 
 
 def _step_from_sum(graph: OpGraph, index: int) -> Step | None:
-    """The sum is a bonus: it gives the votes and activations."""
+    """The step of the sum that marked links weigh. A mark works without one, but has no votes or activations then."""
     node = graph.nodes[index]
     with suppress(Unreadable):
         return routing_step(graph, index, span_of(node.shape, (node.kwargs or {})["outputs"][-1]))

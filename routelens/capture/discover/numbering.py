@@ -59,14 +59,14 @@ class Numbering:
         return torch.zeros(self.nodes[index].shape, dtype=torch.int64, device=self.device)
 
     def _added(self, index: int) -> Tensor:
-        """Weights of the first choice plus those of the second: each entry is one or the other."""
+        """The numbers of a sum of the first and second choices' weights, where each entry comes from one of them."""
         first, second = self.nodes[index].operands
         if max(self.nodes[first].size, self.nodes[second].size) < self.nodes[index].size:
             raise Unreadable("it scores pairs of keys, and not each expert")
         return torch.where(self.values[first] != 0, self.of(first), self.of(second))
 
     def _summed(self, index: int, source: int) -> Tensor:
-        """A sum over scores that are all masked but one picks that one."""
+        """The numbers of a sum in which all scores but one are masked, so that it picks that one."""
         node, present = self.nodes[index], (self.values[source] != 0).cpu().double()
 
         def summed(terms: Tensor) -> Tensor:

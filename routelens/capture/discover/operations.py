@@ -63,8 +63,8 @@ SHARES, NORMALISED, WEIGHED = 32, 64, 128  # see `shares`
 Letters = tuple[Hashable, ...]  # a name for each axis of a tensor
 
 
-class Slot(int):
-    """Stands in an operation's arguments for the tensor that this node made."""
+class NodeRef(int):
+    """The number of a node. In a recorded call's arguments, it stands for the tensor that the node made."""
 
 
 class Node(NamedTuple):
@@ -90,7 +90,7 @@ class Node(NamedTuple):
         """The same call on other tensors. It may write to the first of them."""
 
         def filled(value: Any) -> Any:
-            if isinstance(value, Slot):
+            if isinstance(value, NodeRef):
                 return tensor_of(value)
             return type(value)(map(filled, value)) if type(value) in (list, tuple) else value
 
@@ -121,7 +121,7 @@ class Node(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def described(func: Any) -> tuple[str | None, bool]:
-    """Its name without underscores, and whether it writes to its first argument. No name if it makes no tensor."""
+    """A function's name without underscores, or None if it makes no tensor; and whether it works in place."""
     name = getattr(func, "__name__", "")
     if name == "__get__":  # a property
         name = getattr(func.__self__, "__name__", "")
@@ -154,7 +154,7 @@ def reduced_axes(node: Node, rank: int) -> list[int]:
 
 
 def subscripts(node: Node, ranks: list[int]) -> tuple[list[Letters], Letters]:
-    """Letters for the operands and for the result. An axis whose letter the result lacks ends here."""
+    """Einsum-like letters for the axes of each operand and of the result. A letter that the result lacks is used up."""
     name, rank = node.name, len(node.shape)
     plain = tuple(range(rank))
     if name in CONTRACTIONS and len(ranks) > (name != "einsum"):
@@ -242,7 +242,7 @@ def _indexing(node: Node, ranks: list[int]) -> tuple[list[Letters], Letters]:
             axis += count
         elif type(item) is int:
             axis += 1
-        elif isinstance(item, Slot) and len(others) == 1 and len(node.shape) == ranks[0] - 1 + ranks[1]:
+        elif isinstance(item, NodeRef) and len(others) == 1 and len(node.shape) == ranks[0] - 1 + ranks[1]:
             result += others[0]  # one tensor of indices puts its axes in the place of one
             axis += 1
         else:  # what follows other kinds of indices is not traced

@@ -30,7 +30,7 @@ def read_layers(search: LayerSearch, recorder: OpRecorder, vote_sums: bool) -> I
 
 
 def continued(earlier: LayerTrace | None, later: LayerTrace) -> LayerTrace:
-    """A gate's trace, with that of the tokens that came before."""
+    """Join a gate's `later` trace to its `earlier` one along the tokens, as when text is generated."""
     if earlier is None or later.kind != "experts" or earlier.links[0].shape[::2] != later.links[0].shape[::2]:
         return later
     scores = [each.probabilities for each in (earlier, later) if each.probabilities is not None]

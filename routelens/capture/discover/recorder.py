@@ -1,7 +1,8 @@
 """Records which tensor came from which during a forward pass.
 
-It watches torch's Python functions and not its dispatcher. That lies below autograd, so no gradient would reach
-replaced links. It also shows no fewer kinds of operation, splits an einsum into views, and costs three times as much.
+It watches torch's Python functions and not its dispatcher. The dispatcher lies below autograd, so no gradient would
+reach replaced links. It also has no fewer kinds of operation, splits an einsum into views, and costs three times as
+much.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from routelens.capture.discover.operations import (
     WEIGHTS,
     WHOLE,
     Node,
-    Slot,
+    NodeRef,
 )
 from routelens.capture.discover.source import Site, calling_module, calling_site
 from routelens.capture.discover.values import NOTABLE, ValueStore, storage_of
@@ -50,7 +51,7 @@ _SHAPED_BY_OTHERS = ops.FILLS | ops.LIKES
 
 @contextmanager
 def our_fault(site: Site | None = None) -> Iterator[None]:
-    """An error inside the block is not the model's. The user's own mistakes stay as they are."""
+    """Report an error inside the block as a fault of routelens. An error that the user caused passes unchanged."""
     try:
         yield
     except Exception as error:
@@ -63,7 +64,7 @@ def our_fault(site: Site | None = None) -> Iterator[None]:
 
 
 class OpRecorder(TorchFunctionMode):
-    """`alter` may replace the results of any call."""
+    """Records each torch call as a node. The function `alter` may replace the results of any call."""
 
     def __init__(self, model: nn.Module, store: ValueStore | None = None, alter: Alter | None = None) -> None:
         super().__init__()
@@ -75,8 +76,8 @@ class OpRecorder(TorchFunctionMode):
         self.first_links: dict[int, Tensor] = {}  # those that an edit put into a plain sum of the votes
         self.paused = False
         self._module_names = {id(module): name for name, module in named_modules(model)}
-        self._known: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
-        self._writes: dict[int, Slot] = {}  # the latest in-place write to each storage
+        self._known: dict[int, tuple[weakref.ref[Tensor], NodeRef]] = {}
+        self._writes: dict[int, NodeRef] = {}  # the latest in-place write to each storage
         self._constants: dict[int, Tensor] = {}  # those that were factors since the last softmax, as they were used
         self._calls: Counter[tuple[Site, str]] = Counter()
 
@@ -170,9 +171,9 @@ class OpRecorder(TorchFunctionMode):
         if in_place:
             if altered[0] is not results[0]:
                 results[0].copy_(altered[0])
-            altered, self._writes[storage_of(results[0])] = results, Slot(first)
+            altered, self._writes[storage_of(results[0])] = results, NodeRef(first)
         for index, tensor in enumerate(altered, first):
-            self._known[id(tensor)] = (weakref.ref(tensor), Slot(index))
+            self._known[id(tensor)] = (weakref.ref(tensor), NodeRef(index))
             name, _, flags = nodes[index][:3]
             if flags & (SHARES | WEIGHED) or name in NOTABLE or self.store.everything:
                 self.store.note(nodes, index, altered, self.operands)
@@ -180,56 +181,56 @@ class OpRecorder(TorchFunctionMode):
                     self._constants.clear()
         return altered
 
-    def slot_of(self, tensor: Tensor) -> Slot:
+    def node_of(self, tensor: Tensor) -> NodeRef:
         entry = self._known.get(id(tensor))
-        slot = entry[1] if entry and entry[0]() is tensor else self._add(self._stranger(tensor), tensor)
-        if self._writes and (write := self._writes.get(storage_of(tensor), slot)) > slot:
+        ref = entry[1] if entry and entry[0]() is tensor else self._add(self._unseen_node(tensor), tensor)
+        if self._writes and (write := self._writes.get(storage_of(tensor), ref)) > ref:
             # It was written to through another view.
-            flags = self.nodes[slot].flags & ~WEIGHED | self.nodes[write].flags & (DATA | WEIGHTS | CONTINUOUS)
-            return self._add(Node("written", tensor.shape, flags, (slot, write)), tensor)
-        return slot
+            flags = self.nodes[ref].flags & ~WEIGHED | self.nodes[write].flags & (DATA | WEIGHTS | CONTINUOUS)
+            return self._add(Node("written", tensor.shape, flags, (ref, write)), tensor)
+        return ref
 
-    def _add(self, node: Node, tensor: Tensor) -> Slot:
-        """A node that no call made."""
-        slot = Slot(len(self.nodes))
+    def _add(self, node: Node, tensor: Tensor) -> NodeRef:
+        """Add a node that no recorded call made."""
+        ref = NodeRef(len(self.nodes))
         self.nodes.append(node)
-        self._known[id(tensor)] = (weakref.ref(tensor), slot)
+        self._known[id(tensor)] = (weakref.ref(tensor), ref)
         if node.flags & SHARES or self.store.everything:
-            self.store.note(self.nodes, slot, [tensor], {})
-        return slot
+            self.store.note(self.nodes, ref, [tensor], {})
+        return ref
 
-    def _stranger(self, tensor: Tensor) -> Node:
+    def _unseen_node(self, tensor: Tensor) -> Node:
         if isinstance(tensor, nn.Parameter):
             return Node("parameter", tensor.shape, WEIGHTS)
         # Variable(x) makes a new tensor object without telling us.
-        for reference, slot in reversed(self._known.values()):
-            other = reference() if self.nodes[slot].shape == tensor.shape else None
+        for reference, ref in reversed(self._known.values()):
+            other = reference() if self.nodes[ref].shape == tensor.shape else None
             if other is not None and _memory_of(other) == _memory_of(tensor):
-                return Node("alias", tensor.shape, self.nodes[slot].flags & ~WEIGHED, (slot,), Tensor.detach, (slot,))
+                return Node("alias", tensor.shape, self.nodes[ref].flags & ~WEIGHED, (ref,), Tensor.detach, (ref,))
         return Node("outside", tensor.shape, 0 if tensor.is_floating_point() else DISCRETE | WHOLE)
 
     def _with_constants(self, args: Any, site: Site) -> Any:
-        """EM routers fill their first links with a constant. Give each constant factor a node, in case."""
-        flags = [self.nodes[self.slot_of(arg)].flags for arg in args if isinstance(arg, Tensor)]
+        """Give each constant factor its own node, since EM routers use a constant as their first links."""
+        flags = [self.nodes[self.node_of(arg)].flags for arg in args if isinstance(arg, Tensor)]
         if all(flags) or not any(flags) or any(each & NORMALISED for each in flags):
             return args
         return [self._constant(arg, site) if isinstance(arg, Tensor) else arg for arg in args]
 
     def _constant(self, tensor: Tensor, site: Site) -> Tensor:
-        slot = self.slot_of(tensor)
-        if self.nodes[slot].flags or tensor.numel() < 2 or tensor.layout != torch.strided:
+        ref = self.node_of(tensor)
+        if self.nodes[ref].flags or tensor.numel() < 2 or tensor.layout != torch.strided:
             return tensor
-        if slot not in self._constants:
-            node = Node("constant", tensor.shape, SHARES | NORMALISED, (slot,), Tensor.detach, (slot,), None, site)
+        if ref not in self._constants:
+            node = Node("constant", tensor.shape, SHARES | NORMALISED, (ref,), Tensor.detach, (ref,), None, site)
             node = node._replace(owner=calling_module(self._module_names))
-            self._constants[slot] = self._note([node], [tensor[...]])[0]  # another object, for the node of its own
-        return self._constants[slot]
+            self._constants[ref] = self._note([node], [tensor[...]])[0]  # another object, for the node of its own
+        return self._constants[ref]
 
     def _without_tensors(self, value: Any, operands: list[int]) -> Any:
         if isinstance(value, Tensor):
-            operands.append(slot := self.slot_of(value))
-            self.operands[slot] = value
-            return slot
+            operands.append(ref := self.node_of(value))
+            self.operands[ref] = value
+            return ref
         if type(value) in _PLAIN:
             return value
         if isinstance(value, _SEQUENCES):

@@ -52,7 +52,7 @@ class LayerSearch:
 
     @property
     def found(self) -> list[Layer | Gate]:
-        """In running order."""
+        """The layers and gates, in running order."""
         return sorted([*self.layers, *self.gates], key=lambda each: each.start)
 
     @property
@@ -72,7 +72,10 @@ class LayerSearch:
         ]
 
     def _steps_or_gate(self, scores: int, paths: Paths) -> list[Step]:
-        """Weights that share out each input among the outputs of a sum are links, even if they look like a gate's."""
+        """The routing steps that start at `scores`. If the weights are a gate's instead, it is added to `gates`.
+
+        Weights that share out each input among the outputs of a sum are links, even if they look like a gate's.
+        """
         graph = self.graph
         gate = find_gate(graph, scores, paths)
         steps, problems = self._steps(paths) if gate is None or len(gate.paths) == 1 else ([], {})
@@ -84,7 +87,7 @@ class LayerSearch:
         return []
 
     def _takes_tokens_for_outputs(self, step: Step, gate: Gate) -> bool:
-        """Unlike output capsules, tokens have no weights of their own."""
+        """Whether `step` mistakes the gate's tokens for output capsules, which would have their own weights."""
         assert step.total is not None and step.roles is not None
         is_by_output = has_own_weights(self.graph, step.total, step.roles.outputs)
         return step.total.votes_differ and not is_by_output and step.layout.axes[-2] == (gate.experts,)
@@ -111,7 +114,7 @@ class LayerSearch:
         return steps, problems
 
     def _one_for_each_sum(self, steps: list[Step]) -> list[Step]:
-        """Activations and output poses can look like links too, so normalised links claim their sums first."""
+        """Keep one step for each sum. Normalised links come first, since activations can look like links too."""
         graph, kept = self.graph, []
         sums: set[int] = set()
         summed_by_votes: dict[int, tuple[int, ...]] = {}
@@ -127,7 +130,7 @@ class LayerSearch:
         return kept
 
     def _openings(self, entries: Entries, steps: list[Step]) -> list[Step]:
-        """First links that were not computed: a constant that enters where later links do, before any of them."""
+        """The first steps whose links are a constant, which is known by entering where the later links do."""
         graph = self.graph
         found: list[Step] = []
         for step in steps:
@@ -159,7 +162,7 @@ class LayerSearch:
         return layers
 
     def _continues(self, layer: Layer, step: Step) -> bool:
-        """A next iteration is in the same module, has the same vote weights, and follows from the last one."""
+        """Whether `step` is the next iteration of `layer`, with the same module and vote weights."""
         graph, last = self.graph, layer.steps[-1]
         assert last.total is not None and step.total is not None
         everywhere_alike = not any(span.stride for axis in last.layout.axes[1:-2] for span in axis)
@@ -168,11 +171,11 @@ class LayerSearch:
             return False
         if last.shares_votes_with(graph, step):  # a loop that forgets to update its logits still iterates
             return True
-        makers = {graph.maker(each.product, each.weights) for each in (last.total, step.total)}
+        makers = {graph.latest_parameters(each.product, each.weights) for each in (last.total, step.total)}
         return graph.depends(step.node, last.node) and len(makers) == 1
 
     def _routes(self, layer: Layer) -> bool:
-        """One softmax over the inputs is attention pooling, unless it starts or weighs as capsules do."""
+        """Whether `layer` really routes. A single softmax over the inputs is usually just attention pooling."""
         graph, first = self.graph, layer.steps[0]
         assert first.roles is not None and first.total is not None
         if graph.nodes[first.total.node].name in ops.PRODUCTS and len(layer.steps) == 1:
@@ -200,7 +203,7 @@ class LayerSearch:
             layer.steps.insert(0, plain)
 
     def _refuse_loops_over_examples(self) -> None:
-        """A layer that the batch does not reach routes one graph, unless it runs again for each example."""
+        """Set aside layers that run once for each example. Otherwise, a layer without a batch axis routes one graph."""
         size = self.graph.batch_size
         lone = [layer for layer in self.layers if layer.layout.shape[0] != size and not layer.marked]
         for earlier, later in pairwise(lone):
@@ -217,7 +220,7 @@ class LayerSearch:
             each.name = name if seen[name] == 1 else f"{name}#{seen[name]}"
 
     def _look_for_lost_loops(self) -> None:
-        """Routing shows in its loop, even where no weighted sum was recognised."""
+        """Note in `problems` any loop that looks like routing, but whose links or sum were not recognised."""
         graph = self.graph
         for earlier, later in self._repeated([(index, index) for index in self.left_out]):
             if not graph.is_data(earlier):
@@ -235,11 +238,13 @@ class LayerSearch:
         whole = not self._skipped and not any(factor.is_looped for total in totals for factor in total.factors)
         unknown = [(each.norm, each.vectors) for each in self.squashes if each not in known and whole]
         for earlier, later in self._repeated(unknown):
-            if graph.maker(earlier) and graph.maker(earlier) == graph.maker(later):  # no new weights in between
+            if graph.latest_parameters(earlier) and graph.latest_parameters(earlier) == graph.latest_parameters(
+                later
+            ):  # no new weights in between
                 self.problems[later] = SQUASHED
 
     def _repeated(self, calls: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-        """Of pairs of a call and its subject, the subjects of a line that runs again on what follows from it."""
+        """Among (call, subject) pairs, find lines that run again on their own result, and yield both subjects."""
         latest: dict[Site, int] = {}
         for call, subject in calls:
             earlier = latest.get(site := self.graph.nodes[call].site)

@@ -53,7 +53,7 @@ def flags_of(nodes: Nodes, name: str, tensor: Tensor, fields: tuple[Any, ...]) -
 
 
 def _looks_up(nodes: Nodes, name: str, operands: tuple[int, ...]) -> bool:
-    """Whether it turns tokens or pixels into learned vectors."""
+    """Whether an operation turns tokens or pixels into learned vectors."""
     table = nodes[operands[0]]
     by_rows = name in ("getitem", "index_select") and table.flags & WEIGHTS and len(table.shape) > 1
     learned = any(nodes[each].flags & (DATA | WEIGHTS) == WEIGHTS for each in operands)
@@ -61,7 +61,7 @@ def _looks_up(nodes: Nodes, name: str, operands: tuple[int, ...]) -> bool:
 
 
 def _share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
-    """`inherited` are the SHARES and NORMALISED of its operands."""
+    """The SHARES, NORMALISED and WEIGHED flags of a node. `inherited` has the first two from its operands."""
     name = node.name
     if name in NORMALISERS or divisor_of(nodes, node):
         return SHARES | NORMALISED
@@ -101,7 +101,7 @@ def weights_of(nodes: Nodes, product: Node) -> int:
 
 
 def divisor_of(nodes: Nodes, node: Node) -> Node | None:
-    """If a node divides values by their own sum or range, the operation that takes it. A length is no such sum."""
+    """If a node divides values by their own sum or range, the node that computes it. A length does not count."""
     if node.name == "normalize":
         return node if (node.kwargs or {}).get("p") == 1 else None
     if node.name not in ops.DIVISIONS or len(node.operands) != 2:
@@ -128,7 +128,7 @@ def squared(node: Node) -> int | None:
 
 
 def source_of(nodes: Nodes, index: int) -> int | None:
-    """The operand that a node's values come from, element by element; a mask or a divisor is not it."""
+    """The operand that a node's values come from, element by element. That is never a mask or a divisor."""
     node = nodes[index]
     if node.name not in _PASSING or node.name in ("mean", "constant") or not node.operands:
         return None

@@ -35,7 +35,7 @@ class Site(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
     def expression(self) -> ast.expr | ast.AugAssign | None:
-        """Where the source can be read. Python lets a method's call begin at its name, so the end counts most."""
+        """The expression in the source, if that can be read. It is matched by its end, since its start may vary."""
         with suppress(SyntaxError, ValueError):
             last_line, first, last = self.span
             nodes = ast.walk(ast.parse("".join(linecache.getlines(self.file))))
@@ -81,7 +81,7 @@ def calling_site() -> Site:
 
 
 def calling_module(names: dict[int, str]) -> str:
-    """From the stack and not from hooks, which do not fire when a parent calls `.forward` itself."""
+    """The name of the module that is running, read from the stack, since hooks miss a direct call of `.forward`."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         if frame.f_code.co_argcount and not frame.f_code.co_filename.startswith(_NOT_MODULES):

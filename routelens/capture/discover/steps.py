@@ -56,7 +56,7 @@ class Step:
 
 
 def routing_step(graph: OpGraph, node: int, normalised: Span | None) -> Step | None:
-    """The step that these links make, if they weigh a sum. They sum to 1 along `normalised`, if that is given."""
+    """The step whose links are `node`, if they weigh a sum. `normalised` is the axis along which they sum to 1."""
     total = find_sum(graph, node, normalised)
     roles = None if total is None else _roles(graph, node, total, normalised)
     if total is None or roles is None:
@@ -123,11 +123,13 @@ def _in_operands(graph: OpGraph, total: WeightedSum, factor: Factor) -> Iterator
 def has_own_weights(graph: OpGraph, total: WeightedSum, factors: list[Factor]) -> bool:
     """Whether the map that made the votes has other weights for each entry along one of these axes."""
     places = (each for factor in factors for each in _in_operands(graph, total, factor))
-    return any(graph.is_learned(operand) or "weights" in graph.holders(operand, span) for operand, span in places)
+    return any(
+        graph.is_learned(operand) or "weights" in graph.sides_with_axis(operand, span) for operand, span in places
+    )
 
 
 def unweighted_step(graph: OpGraph, after: Step) -> Step | None:
-    """A plain sum of the votes over the inputs, such as votes.mean(1), that the links of a step follow from."""
+    """A first step that is a plain sum of the votes, such as votes.mean(1), from which the step `after` follows."""
     total, roles = after.total, after.roles
     if total is None or roles is None or not roles.inputs or not total.votes_differ:
         return None

@@ -27,7 +27,7 @@ class Product(NamedTuple):
     numbers: Tensor  # for each element of that operand, which link it is
 
 
-class Path(NamedTuple):
+class LinkPath(NamedTuple):
     """How the links reached a node."""
 
     numbers: Tensor  # for each element of the node, which link it is
@@ -77,7 +77,7 @@ class WeightedSum:
 
 
 def find_sum(graph: OpGraph, links: int, normalised: Span | None) -> WeightedSum | None:
-    """Of several sums, such as EM's masses, means and variances, the first of those with most terms."""
+    """The weighted sum that `links` go into. Of several, as in EM routing, it is the first with the most terms."""
     best = max(_candidates(graph, links), key=lambda candidate: candidate[0], default=None)
     if best is None:
         return None
@@ -123,9 +123,9 @@ def sum_along(graph: OpGraph, links: int, axis: int) -> WeightedSum | None:
     return None
 
 
-def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], int, int, Tensor, Path]]:
-    """Number the links, and move the numbers as the model moved the links."""
-    paths = {links: Path(torch.arange(graph.size(links), dtype=torch.int32).view(graph.nodes[links].shape))}
+def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], int, int, Tensor, LinkPath]]:
+    """Yield each sum that the links weigh. The links are numbered, and the numbers are moved as the links were."""
+    paths = {links: LinkPath(torch.arange(graph.size(links), dtype=torch.int32).view(graph.nodes[links].shape))}
     for index in graph.reached(paths):
         node = graph.nodes[index]
         position = next(which for which, operand in enumerate(node.operands) if operand in paths)
@@ -133,7 +133,7 @@ def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], 
         nodes = (*nodes, index)
         if node.name in ops.MOVES:
             if (moved := _moved(graph, index, paths)) is not None:
-                paths[index] = Path(moved, products, nodes)
+                paths[index] = LinkPath(moved, products, nodes)
             continue
         contracted = bool(products) and graph.nodes[products[-1].node].name in ops.CONTRACTIONS
         if node.name in ops.PRODUCTS | ops.CONTRACTIONS and not contracted:
@@ -142,7 +142,7 @@ def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], 
                 products = (*products, Product(index, position, max(partners, key=graph.size), numbers))
         multiplied_here = bool(products) and products[-1].node == index
         if node.name in (_LINEAR if products else ops.ELEMENTWISE) and not contracted:
-            paths[index] = Path(numbers.expand(node.shape), products, nodes)
+            paths[index] = LinkPath(numbers.expand(node.shape), products, nodes)
             # Where a loop takes the inputs one by one, each product is a whole term of the sum.
             if multiplied_here and any(graph.nodes[each].name in ops.ADDITIONS for each in graph.users[index]):
                 yield (False, 0), index, position, numbers, paths[index]
@@ -154,13 +154,15 @@ def _candidates(graph: OpGraph, links: int) -> Iterator[tuple[tuple[bool, int], 
             several = any(len(_along(numbers, axis).unique()) > 1 for axis in summed)
             # A layer may have a single input, and first links may be the same for all inputs.
             if several or _terms(graph, index) == graph.size(index) or graph.nodes[links].name == "constant":
-                yield (several, _terms(graph, index)), index, position, numbers, Path(numbers, products, nodes)
+                yield (several, _terms(graph, index)), index, position, numbers, LinkPath(numbers, products, nodes)
             again = _terms(graph, index) == node.size and all(graph.nodes[x].reduces for x in graph.users[index])
             if (multiplied_here or again) and all(numbers.shape[axis] == 1 for axis in summed):
-                paths[index] = Path(_arranged(numbers, operands[position], result).expand(node.shape), products, nodes)
+                paths[index] = LinkPath(
+                    _arranged(numbers, operands[position], result).expand(node.shape), products, nodes
+                )
 
 
-def _moved(graph: OpGraph, index: int, paths: dict[int, Path]) -> Tensor | None:
+def _moved(graph: OpGraph, index: int, paths: dict[int, LinkPath]) -> Tensor | None:
     node = graph.nodes[index]
     if any(operand not in paths for operand in node.operands):
         return None
@@ -173,7 +175,7 @@ def _moved(graph: OpGraph, index: int, paths: dict[int, Path]) -> Tensor | None:
 
 
 def _changes_links(graph: OpGraph, index: int) -> bool:
-    """Whether it does more than guard against a division by zero."""
+    """Whether a node changes the links by more than a guard against a division by zero."""
     node = graph.nodes[index]
     tiny = node.name in ops.ADDITIONS | ops.CLAMPS and len(node.operands) == 1
     return node.name in ops.ELEMENTWISE and node.name != "dropout" and not tiny

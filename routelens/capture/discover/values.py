@@ -1,4 +1,4 @@
-"""The few values of a forward pass that outlive it. Which are links is known only afterwards, so this errs wide."""
+"""The values that are kept from a forward pass: all that may be links, since that is known only afterwards."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ NOTABLE = _SUMMING | ops.SCALINGS | {"mark"}  # no other operation matters here,
 
 
 class ValueStore:
-    """Holds the trail of each tensor of shares while that tensor lives, and for good once it weighs a product.
+    """Keeps the values behind each tensor of shares (its trail) while it lives, and for good once it weighs a product.
 
-    With `everything`, all values stay, with their gradients. With `last_steps`, only so many trails of each loop do.
+    With `everything`, all values are kept, with their gradients. With `last_steps`, only that many trails of each loop
+    are kept.
     """
 
     def __init__(self, everything: bool = False, last_steps: int | None = None) -> None:
@@ -109,7 +110,7 @@ class ValueStore:
         self._steps[origin].update(trail)
 
     def _forget_earlier_steps(self, nodes: list[Node], others: list[int], origin: int) -> None:
-        """The steps of one layer all weigh the same votes."""
+        """Drop a layer's oldest trail beyond `last_steps`. A layer is known by the votes that its steps share."""
         votes = max(others, key=lambda each: nodes[each].size)
         while nodes[votes].name in ops.MOVES and len(nodes[votes].operands) == 1:
             votes = nodes[votes].operands[0]

@@ -163,7 +163,7 @@ class ForwardWatcher:
         return output, search
 
     def _plan(self, args: Any, kwargs: Any) -> EditPlan:
-        """Links are replaced before they are used, but their axes are known only afterwards: so run once ahead."""
+        """Where to replace links, from a trial pass, since their axes are known only after they have been used."""
         # While text is generated, only the attention mask grows.
         shaped = [args, {key: value for key, value in kwargs.items() if key != "attention_mask"}]
         setting = (self._setting(args, kwargs), *(tensor.shape for tensor in tensors_in(shaped)))
@@ -215,13 +215,13 @@ class ForwardWatcher:
 
 
 def _caches_in(values: Iterable[Any]) -> list[Any]:
-    """Language models pass on what they know of the tokens so far in one object, of a class such as DynamicCache."""
+    """The key-value caches among `values`, such as a DynamicCache, by which a language model continues a text."""
     return [each for each in values if type(each).__name__.endswith("Cache")]
 
 
 @contextmanager
 def watching(model: nn.Module) -> Iterator[ForwardWatcher]:
-    """Nested blocks share one watch, so a capture sees the edited links whichever came first."""
+    """Watch the model's passes. Nested blocks share one watcher, so a capture always sees the edited links."""
     model = unwrapped(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError("TorchScript cannot be watched; give the plain module")
@@ -246,7 +246,7 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterato
 
 @contextmanager
 def _attention_in_one_piece(model: nn.Module) -> Iterator[None]:
-    """Torch's attention layers leave their fused path, and round otherwise, if they see a tape. Hide it from them."""
+    """Record torch's attention layers as single calls, or they would leave their fused path and round otherwise."""
 
     def as_one_call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         tensors, forward = tensors_in([args, kwargs]), type(module).forward

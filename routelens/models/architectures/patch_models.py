@@ -20,10 +20,10 @@ DEFAULTS: dict[str, Any] = {"mean": [0.0], "std": [1.0], "lr": 0.01, "batch_size
 
 
 class InkiestPixels(nn.Module):
-    """The 20 pixels with the most ink around them, as rows and columns, each with a first logit of its activation.
+    """Picks the 20 pixels with the most ink around them, and gives their rows, columns and starting activation logits.
 
-    The local maxima alone would miss parts that overlap. The others start almost silent, because two inputs on one
-    part always agree, and training stalls on that agreement.
+    The local maxima alone would miss parts that overlap. Pixels that are not maxima start almost silent, because two
+    inputs on one part always agree, and training stalls on that agreement.
     """
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,7 +34,7 @@ class InkiestPixels(nn.Module):
 
 
 class GridPixels(nn.Module):
-    """The same for a fixed grid of 5 by 5 pixels."""
+    """Gives the rows, columns and starting activation logits of a fixed grid of 5 by 5 pixels."""
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         numbers = torch.arange(25, device=images.device).expand(images.shape[0], -1)
