@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import dlib
 import numpy as np
 
 from routelens.data.download import cache_folder
@@ -38,6 +37,8 @@ class FaceFinder:
     """Do not share one between threads, since dlib's detector then gives wrong results."""
 
     def __init__(self, landmark_model: Path) -> None:
+        import dlib  # late, so that swap-parts runs on machines without it
+
         try:
             with landmark_model.open("rb"):
                 self._predictor = dlib.shape_predictor(str(landmark_model))
@@ -52,6 +53,8 @@ class FaceFinder:
 
     def find(self, image: np.ndarray) -> Face | None:
         """The largest face of an 8-bit RGB image. Landmarks are placed at the image's full size."""
+        import dlib
+
         grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
         best_score, best = -np.inf, None
         for score, box in self._largest_at_each_size(grey):
@@ -79,6 +82,8 @@ class FaceFinder:
 
 def _face_detector() -> Any:
     """dlib takes a third of a second to unpack its detector, and a millisecond to read an unpacked copy."""
+    import dlib
+
     cached = cache_folder() / f"face_detector_of_dlib_{dlib.__version__}.svm"
     with suppress(RuntimeError, TypeError):  # there is no whole copy, or dlib cannot spell its path
         return dlib.fhog_object_detector(str(cached))

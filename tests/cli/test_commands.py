@@ -41,10 +41,11 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_training_needs_none_of_the_packages_that_gpu_images_lack(tmp_path):
+def test_training_and_swap_parts_need_none_of_the_packages_that_gpu_images_lack(tmp_path):
     blocked = "import sys; sys.modules.update(dict.fromkeys(['dlib', 'pooch', 'submitit', 'cv2', 'triton']))"
     train = f"routelens.train({str(tmp_path / 'm.pt')!r}, arch='capsnet-small', steps=1, device='cpu')"
-    subprocess.run([sys.executable, "-c", f"{blocked}; import routelens; {train}"], check=True)
+    swap = "del sys.modules['cv2']; routelens.swap_parts_in_folder"
+    subprocess.run([sys.executable, "-c", f"{blocked}; import routelens; {train}; {swap}"], check=True)
     assert (tmp_path / "m.pt").exists()
 
 
