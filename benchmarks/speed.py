@@ -338,11 +338,13 @@ def main() -> None:
     everything = []
     for name in options.tables or TABLES:
         torch.manual_seed(0)
-        rows = list(TABLES[name](bench))
+        rows = []
+        for row in TABLES[name](bench):
+            rows.append(row)
+            everything.append({"table": name, **about, **row})
+            if options.out:  # row by row, since a borrowed GPU may be taken back
+                pd.DataFrame(everything).to_csv(options.out, index=False)
         print(f"\n{TABLES[name].__doc__}\n\n{markdown(rows)}", flush=True)
-        everything += [{"table": name, **about, **row} for row in rows]
-        if options.out:
-            pd.DataFrame(everything).to_csv(options.out, index=False)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ class Planner:
     data: str | None = None  # replaces every study's own
     data_dir: Path | None = None
     dry: bool = False  # download and write nothing, and plan runs even where their data is missing
+    swapped: Path | None = None  # the held-out faces, if they were swapped beforehand
 
     def plan(self, study: Study) -> Plan:
         cells = study.cells(self.scale)
@@ -84,6 +85,8 @@ class Planner:
     def _swapped(self, cell: Cell, data: FoundData) -> Path:
         from routelens.studies.faces import swap_held_out_faces  # late: only face studies need an image decoder
 
+        if self.swapped:
+            return self.swapped
         settings = completed(cell.settings, data)
         name = f"faces-{digest([self.runs.data_digest(data), settings.validation, *self.runs.measuring_code])}"
         return swap_held_out_faces(data, settings, self.runs.folder / name)
