@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +30,15 @@ def find_device(name: str | torch.device = "auto") -> torch.device:
     index, count = int(match[2] or 0), torch.get_device_module(match[1]).device_count()
     if index >= count:
         raise InputError(f"there is no GPU for --device {name}: PyTorch {torch.__version__} sees {count or 'none'}")
+    if match[1] == "cuda":
+        _note_missing_triton()
     return torch.device(match[1], index)
+
+
+@cache
+def _note_missing_triton() -> None:
+    if find_spec("triton") is None:
+        log.warning("Routing with the plain loop, since the GPU's faster kernels need Triton, which is not installed")
 
 
 @cache

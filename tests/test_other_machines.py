@@ -36,8 +36,8 @@ HAS_TRANSFORMERS = find_spec("transformers") is not None
 
 def for_both(kind):
     """The two kinds of GPU differ in where they keep sums and training images, so these run on each."""
-    yield f"train --arch capsnet-small --decoder --out {kind}.pt {SHORT}"
-    yield f"train --arch net.py:Net --links uniform --entropy-weight 0.1 --out {kind}-1.pt {SHORT}"
+    yield f"train --arch capsnet-small --decoder --rotate 10 --shift 2 --flip --jitter --out {kind}.pt {SHORT}"
+    yield f"train --arch net.py:Net --links uniform --entropy-weight 0.1 --optimizer sgd --out {kind}-1.pt {SHORT}"
     yield f"train --arch scene-caps --data scenes --router leave-one-out --out {kind}-2.pt {SHORT} --validation 1e-4"
     yield f"analyze {SUMS} --model ckpt.pt --out {kind}"
     yield f"analyze recovery parse-tree --model {kind}-2.pt --limit 2"
@@ -284,6 +284,15 @@ def test_auto_takes_the_cpu_where_torch_cannot_use_the_gpu(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING, "routelens"):
         assert devices.find_device() == devices.find_device() == torch.device("cpu")
     assert len(caplog.messages) == 1 and "cannot use the GPU" in caplog.text
+
+
+def test_a_gpu_without_triton_is_used_after_one_notice(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    devices._note_missing_triton.cache_clear()
+    with caplog.at_level(logging.WARNING, "routelens"):
+        assert devices.find_device("cuda") == devices.find_device("cuda:0") == torch.device("cuda", 0)
+    assert len(caplog.messages) == 1 and "need Triton" in caplog.text
 
 
 def test_training_goes_on_without_a_compiler(tmp_path, caplog):

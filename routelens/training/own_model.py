@@ -98,7 +98,7 @@ def build_own(arch: str, task: Task, routing: Routing, arguments: dict[str, Any]
         raise InputError(f"{arch} is an instance of a model; name its class, so that each seed gets new weights")
     network = OwnNetwork(construct(made, arch, arguments), task, Routing())
     network.info = {"arch": short_name(arch), "options": arguments, "routing": routing.described()}
-    noise = torch.rand(TRIAL_BATCH, *task.image_shape, generator=torch.Generator().manual_seed(0))
+    noise = torch.rand(TRIAL_BATCH, *task.image_shape, generator=torch.Generator().manual_seed(0), device="cpu")
     shape = list(network.prepare(noise).shape)
     failure = f"{short_name(arch)} cannot take a batch of shape {shape}"
     with blaming(failure, "it is given the images alone, and --size sets their side"), redirect_stdout(sys.stderr):

@@ -57,7 +57,9 @@ class ChosenParents(Analysis):
         assert isinstance(part, ChosenParents)
         sampled = {}
         for name, parents in ((name, torch.cat(each)) for name, each in part.layers.items()):
-            places = torch.randint(len(parents), [SAMPLED_INPUTS], generator=torch.Generator().manual_seed(0))
+            places = torch.randint(
+                len(parents), [SAMPLED_INPUTS], generator=torch.Generator().manual_seed(0), device="cpu"
+            )
             sampled[name] = parents if len(parents) <= SAMPLED_INPUTS else parents[places]
         return sampled
 

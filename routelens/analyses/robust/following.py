@@ -33,9 +33,8 @@ class InputFollower:
         """The pairs of each layer, for images shaped `like` these. A layer whose inputs do not move is left out."""
         if (key := (like.shape[1:], right, down)) not in self._found:
             channels, rows, columns = like.shape[1:]
-            coarse = torch.rand(
-                PROBES, channels, rows // 3 + 1, columns // 3 + 1, generator=torch.Generator().manual_seed(0)
-            )
+            shape = PROBES, channels, rows // 3 + 1, columns // 3 + 1
+            coarse = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
             noise = interpolate(coarse, (rows, columns), mode="bilinear").to(like)
             before, after = (self._responses(run, each) for each in (noise, noise.roll((down, right), (2, 3))))
             pairs = {name: _matched(before[name], after[name]) for name in before}
