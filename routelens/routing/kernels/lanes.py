@@ -6,8 +6,9 @@ the 16 positions stay in cache from the first operation to the last.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, reduce
+from itertools import cycle
 from types import SimpleNamespace as Arguments
 from typing import NamedTuple
 
@@ -149,7 +150,7 @@ def _kernel(code: Code, program: Program, at: Arguments) -> None:
     tensors = {node: getattr(at, f"tensor{number}") for number, node in enumerate(nodes)}
     places = {node: scratch + place * LANES for node, place in program.places.items()}
     # Lanes past the end repeat the last position.
-    positions = [_least(code.chunk * LANES + lane, at.count - 1) for lane in range(LANES)]
+    positions = [(code.chunk * LANES + lane).at_most(at.count - 1) for lane in range(LANES)]
     of_votes = [each // at.positions * at.batch_stride + each % at.positions * at.position_stride for each in positions]
 
     def copy(node: Node, inwards: bool) -> None:
@@ -159,7 +160,7 @@ def _kernel(code: Code, program: Program, at: Arguments) -> None:
         length = node.size // rows
         starts, width = of_votes if as_votes else [each * length for each in positions], min(length, LANES)
         for row, column in _nested(code, [(rows, 1), (length, LANES)]):
-            column = _least(column, length - width)  # The last piece overlaps the one before it.
+            column = column.at_most(length - width)  # The last piece overlaps the one before it.
             outer = [tensors[node] + (row * at.input_stride + column) + start for start in starts]
             inner = places[node] + (row * length + column) * LANES
             if inwards:
@@ -178,48 +179,52 @@ def _kernel(code: Code, program: Program, at: Arguments) -> None:
 
 
 def _loop(code: Code, program: Program, node: Node, pointers: dict[Node, Pointer]) -> None:
-    """Compute `node`. The last axis of a large loop is unrolled, so that what does not depend on it is read once."""
-    axes = [axis for axis, length in enumerate(node.shape) if length > 1]
-    length = node.shape[axes[-1]] if axes and math.prod(node.shape) >= program.large else 1
+    """Compute `node`. A large loop makes several elements at once, so that what they share is read once."""
+    kept = [axis for axis, stride in enumerate(node.strides) if stride]
+    reduced = [axis for axis, length in enumerate(node.shape) if length > 1 and axis not in kept]
+    length = node.shape[kept[-1]] if kept and math.prod(node.shape) >= program.large else 1
     unrolled = max(count for count in range(1, UNROLLED + 1) if length % count == 0)
-    steps = {axis: unrolled if axis == axes[-1] else 1 for axis in axes}
-    looped = [axis for axis in axes if node.shape[axis] > steps[axis]]
-    target, accumulates = View(node, node.strides), not all(node.strides[axis] for axis in looped)
-    step, start = REDUCTIONS.get(node.operation, ("add", 0.0))
-    for (element,) in _nested(code, [(node.size, 1)]) if accumulates else ():
-        (pointers[node] + element * LANES).store(code.full(start, LANES))
+    index: dict[int, Index] = {}
 
-    @cache
-    def row(view: View) -> Pointer:
-        width = LANES if view.node in program.places else 1
+    def loops(axes: list[int]) -> Iterator[None]:
+        for numbers in _nested(code, [(node.shape[axis], unrolled if [axis] == kept[-1:] else 1) for axis in axes]):
+            index.update(zip(axes, numbers, strict=True))
+            yield
+
+    def places(view: View, width: int = LANES) -> list[Pointer]:
+        """One for each unrolled element, or a single one that serves them all."""
         moves = [each * (view.strides[axis] * width) for axis, each in index.items() if view.strides[axis]]
-        return reduce(Pointer.__add__, moves, pointers[view.node] + view.offset * width)
+        first, stride = reduce(Pointer.__add__, moves, pointers[view.node]), view.strides[kept[-1]] if kept else 0
+        return [first + (view.offset + n * stride) * width for n in range(unrolled if stride else 1)]
 
     @cache
     def values(view: View | float) -> list[Tile]:
-        """One for each unrolled element, or a single one that serves them all."""
         if not isinstance(view, View):
             return [code.full(view, LANES)]
         if view.node not in program.stored:
-            return applied(view.node.operation, list(_operands(view)))
-        moves = [n * view.strides[axes[-1]] for n in range(unrolled)] if axes and view.strides[axes[-1]] else [0]
+            return applied(view.node.operation, map(values, _operands(view)))
         if view.node in program.places:
-            return [(row(view) + move * LANES).load(LANES) for move in moves]
-        return [(row(view) + move).load(1).broadcast_to((LANES,)) for move in moves]
+            return [place.load(LANES) for place in places(view)]
+        return [place.spread(LANES) for place in places(view, 1)]
 
-    def applied(operation: str, operands: Sequence[View | float]) -> list[Tile]:
-        columns = [values(each) for each in operands]
+    def applied(operation: str, operands: Iterable[list[Tile]]) -> list[Tile]:
+        columns = list(operands)
         return [ELEMENTWISE[operation](*(x[n % len(x)] for x in columns)) for n in range(max(map(len, columns)))]
 
-    for numbers in _nested(code, [(node.shape[axis], steps[axis]) for axis in looped]):
-        index = dict(zip(looped, numbers, strict=True))
-        found = applied("clone" if node.operation in REDUCTIONS else node.operation, node.operands)
-        found, stride = found * (unrolled // len(found)), node.strides[axes[-1]] if axes else 0
-        if not stride:
-            found = [reduce(ELEMENTWISE[step], found)]
-        for n, value in enumerate(found):
-            place = row(target) + n * stride * LANES
-            place.store(ELEMENTWISE[step](place.load(LANES), value) if accumulates else value)
+    for _ in loops(kept):
+        targets = places(View(node, node.strides))
+        if node.operation in REDUCTIONS:
+            step, start = REDUCTIONS[node.operation]
+            totals = [code.variable(code.full(start, LANES)) for _ in targets]
+            for _ in loops(reduced):
+                found = applied(step, [[total.load(LANES) for total in totals], values(node.operands[0])])
+                for total, value in zip(totals, found, strict=True):
+                    total.store(value)
+            found = [total.load(LANES) for total in totals]
+        else:
+            found = applied(node.operation, map(values, node.operands))
+        for target, value in zip(targets, cycle(found)):
+            target.store(value)
 
 
 def _nested(code: Code, loops: list[tuple[int, int]]) -> Iterator[tuple[Index, ...]]:
@@ -230,10 +235,6 @@ def _nested(code: Code, loops: list[tuple[int, int]]) -> Iterator[tuple[Index, .
     for index in code.range(0, *loops[0]):
         for inner in _nested(code, loops[1:]):
             yield index, *inner
-
-
-def _least(a: Index, b: Index | int) -> Index:
-    return Index(a.emit, a.emit(f"select i1 {a < b}, i64 {a}, i64 {b}"))
 
 
 def _transposed(rows: list[Tile]) -> list[str]:
