@@ -1,4 +1,4 @@
-"""Where a routing call goes: to a fused kernel if one takes it, else to the loop."""
+"""Where a routing call goes: to a fused kernel, to a kernel compiled from the router's code, or to the loop."""
 
 from operator import index
 from typing import Any
@@ -32,10 +32,17 @@ def route(
     edit: LinkEdit | None = None,
     **options: Any,
 ) -> RoutingResult:
-    """Route `votes` [..., inputs, outputs, dim] with `iterations` (or `iters`) weighted sums, 3 by default.
+    """Route a tensor of votes, outside any layer.
 
-    `activations` [..., inputs] default to 1. `poses` [..., inputs, input_dim] are for routers that read them.
-    `options` are the router's own; see `Routing` for the rest.
+    - `votes`: `[..., inputs, outputs, dim]`, each input capsule's prediction of each output capsule's pose.
+    - `router`: the name of a routing algorithm, such as `"dynamic"` or `"em"`.
+    - `iterations`, or `iters`: how many weighted sums of the votes are taken. The default is 3.
+    - `activations`: `[..., inputs]`, how strongly each input is present. The default is 1.
+    - `poses`: `[..., inputs, input_dim]`, the inputs' own poses, for routers that read them.
+    - `links`, `link_scale`, `detach_links`, `edit`: ways to replace or change the links, as in `Routing`.
+    - `options`: the router's own, such as `variance_eps=0.1` for `"em"`.
+
+    Returns a `RoutingResult`.
     """
     if not isinstance(votes, Tensor) or not votes.is_floating_point():
         found = votes.dtype if isinstance(votes, Tensor) else type(votes).__name__

@@ -61,6 +61,6 @@ def _edited(plan: Routing, links: Tensor, step: int) -> Tensor:
 
 
 def baseline_links(plan: Routing, votes: Votes) -> Tensor:
-    """P2's links that are never updated. The random ones are drawn on every call and not renormalised."""
+    """Paik et al.'s links that are never updated. The random ones are drawn on every call and not renormalised."""
     links = votes.filled(1 / votes.shape[-2] if plan.link_scale is None else plan.link_scale)
     return links if plan.links == "uniform" else links * (0.8 + 0.4 * torch.rand_like(links))

@@ -21,7 +21,7 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def squash(vectors: Tensor) -> Tensor:
-    """Keep the direction and map the length |s| to |s|² / (1 + |s|²)."""
+    """Shorten each vector along the last axis: it keeps its direction, and its length n becomes n² / (1 + n²)."""
     norm = length(vectors, keepdim=True)
     return vectors * (norm / (1 + norm.square()))
 

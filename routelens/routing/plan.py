@@ -29,18 +29,24 @@ def _short(value: Any) -> str:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Routing:
-    """A checked routing plan. The routers "uniform" and "random" stand for those `links` on "dynamic".
+    """How a layer routes: with which router, for how many iterations, and what is done to its links.
 
-    `iters` is another name for `iterations`, whose default is 3.
+    - `router`: the name of a routing algorithm. `"uniform"` and `"random"` mean dynamic routing with those `links`.
+    - `iterations`, or `iters`: how many weighted sums of the votes are taken. The default is 3.
+    - `links`: `"routed"`, or one of Paik et al.'s baselines that are never updated: `"uniform"` or `"random"`.
+    - `link_scale`: the mean of a baseline's links. The default is 1 over the number of outputs.
+    - `detach_links`: let no gradient flow through the links.
+    - `edit`: a function `edit(links, step)` that returns the links to use at each iteration, counted from 0.
+    - `options`: a dict of the router's own options.
     """
 
     router: str = "dynamic"
     iterations: int = 3
-    links: str = "routed"  # or P2's baselines: "uniform", "random"
-    link_scale: float | None = None  # the baselines' mean link; 1 / outputs if None
-    detach_links: bool = False  # no gradient flows through the links
-    edit: LinkEdit | None = None  # (links, step) to the links that weigh that step's sum
-    options: Mapping[str, Any] = field(default_factory=dict)  # the router's own
+    links: str = "routed"
+    link_scale: float | None = None
+    detach_links: bool = False
+    edit: LinkEdit | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __init__(
         self,
@@ -66,6 +72,7 @@ class Routing:
 
     @property
     def iters(self) -> int:
+        """Another name for `iterations`."""
         return self.iterations
 
     def _check(self) -> None:
@@ -95,10 +102,11 @@ class Routing:
 
     @property
     def router_class(self) -> type[Router]:
+        """The `Router` subclass that is registered under the name `router`."""
         return find_router(self.router)
 
     def described(self) -> dict[str, Any]:
-        """The keywords that rebuild this plan, with every option's value, so that a new default cannot change it."""
+        """Keywords that rebuild this `Routing`. They state every option, so that a new default cannot change it."""
         with separate_draws():
             learned = self.router_class.learned(1)
             defaults = {each.name: _default(each) for each in fields(self.router_class) if each.init}
@@ -107,7 +115,7 @@ class Routing:
         return plan | {"options": stated | dict(self.options)}
 
     def changed(self, **changes: Any) -> Routing:
-        """A copy with `changes`. A baseline given as the router keeps this router's votes and output rule."""
+        """A copy with some fields changed. `router="uniform"` or `"random"` replaces only the links."""
         for name in changes:
             if name in (known := (*self.__match_args__, "iters")):
                 continue

@@ -19,26 +19,41 @@ from routelens.routing.weights import separate_draws
 
 
 class Planted(NamedTuple):
-    votes: Tensor  # [examples, inputs, outputs, dim]
-    parents: Tensor  # [examples, inputs]: the true output, or -1
-    reference: Tensor  # [examples, inputs, outputs]: the probability of each parent, given the true poses and the task
+    votes: Tensor
+    parents: Tensor
+    reference: Tensor
 
 
 @dataclass(frozen=True)
 class PlantedTask:
+    """A routing problem with a known answer: each input's vote for its true parent is that parent's pose plus noise.
+
+    - `inputs`, `outputs`, `dim`: the shape of one example's votes.
+    - `shares`: one number for each output that is present, which sets its share of the inputs.
+    - `noise`: the standard deviation of the noise. That of a pose is 1.
+    - `scale`: multiplies every vote.
+    - `heavy_tails`: draw the noise from Student's t with 2 degrees of freedom, so that there are outliers.
+    - `output_spread`: each output's noise is multiplied by a factor between this and its inverse.
+    - `axis_spread`: the same, for each axis of each output.
+    - `lengths`: each vote is multiplied by one of these, chosen at random.
+    - `wrong_length`: multiplies the votes for every output but the true parent.
+    - `wrong_offset`: the share of those wrong votes' variance that all the wrong votes for one output have in common.
+    - `clutter`: the chance that an input has no parent.
+    """
+
     inputs: int = 24
     outputs: int = 6
     dim: int = 4
-    shares: tuple[float, ...] = (1, 1, 1)  # of the inputs, for each output that is present
-    noise: float = 0.3  # its standard deviation; that of a pose is 1
-    scale: float = 1.0  # multiplies every vote
-    heavy_tails: bool = False  # the noise is Student's t, with 2 degrees of freedom
-    output_spread: float = 1.0  # each output's noise is multiplied by a factor between this and its inverse
-    axis_spread: float = 1.0  # the same, for each axis of each output
-    lengths: tuple[float, ...] = (1,)  # each vote is multiplied by one of these
-    wrong_length: float = 1.0  # multiplies the wrong votes
-    wrong_offset: float = 0.0  # the share of the wrong votes' variance that all of an output's have in common
-    clutter: float = 0.0  # the chance that an input has no parent
+    shares: tuple[float, ...] = (1, 1, 1)
+    noise: float = 0.3
+    scale: float = 1.0
+    heavy_tails: bool = False
+    output_spread: float = 1.0
+    axis_spread: float = 1.0
+    lengths: tuple[float, ...] = (1,)
+    wrong_length: float = 1.0
+    wrong_offset: float = 0.0
+    clutter: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("inputs", "outputs", "dim"):
@@ -55,6 +70,14 @@ class PlantedTask:
             raise InputError(f"shares is for {len(self.shares)} present outputs, but there are only {self.outputs}")
 
     def draw(self, examples: int, seed: int = 0) -> Planted:
+        """Draw some examples. The same `seed` gives the same ones.
+
+        Returns a named tuple of:
+
+        - `votes`: `[examples, inputs, outputs, dim]`.
+        - `parents`: `[examples, inputs]`, the number of each input's true parent, or -1 if it has none.
+        - `reference`: `[examples, inputs, outputs]`, the probability of each parent for one who knows the true poses.
+        """
         with torch.device("cpu"), separate_draws(seed):
             order = torch.rand(examples, self.outputs).argsort(-1)
             prior = torch.tensor([*self.shares, *[0] * (self.outputs - len(self.shares))]).float()[order]

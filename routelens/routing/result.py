@@ -16,10 +16,18 @@ from routelens.routing.votes import Votes
 
 @dataclass
 class RoutingResult:
-    votes: Votes  # as given, before the router changed them
-    links: list[Tensor]  # for each iteration, the links that weighed its sum
-    parents: list[Parents]  # for each iteration, the outputs after its sum
-    places: Tensor | None = None  # [..., inputs, 2]: each input's row and column in the image, from 0 to 1, if known
+    """What one routing call produced: the output capsules, and the links that made them.
+
+    - `votes`: the votes as they were given. `votes.tensor` is `[..., inputs, outputs, dim]`.
+    - `links`: for each iteration, the coupling coefficients that weighed its sum, `[..., inputs, outputs]`.
+    - `parents`: for each iteration, the output capsules after its sum, as `Parents`.
+    - `places`: `[..., inputs, 2]`, each input's row and column in the image, from 0 to 1, if the layer knows them.
+    """
+
+    votes: Votes
+    links: list[Tensor]
+    parents: list[Parents]
+    places: Tensor | None = None
 
     def __repr__(self) -> str:
         shapes = f"votes={list(self.votes.shape)}, outputs={list(self.outputs.shape)}"
@@ -27,36 +35,37 @@ class RoutingResult:
 
     @property
     def iterations(self) -> int:
+        """The number of iterations."""
         return len(self.links)
 
     @property
     def outputs(self) -> Tensor:
-        """[..., outputs, dim]"""
+        """The poses of the output capsules after the last iteration, `[..., outputs, dim]`."""
         return self.parents[-1].poses
 
     @property
     def logits(self) -> Tensor | None:
-        """[..., outputs], for routers that keep an activation apart from the pose."""
+        """The logits of the outputs' activations, `[..., outputs]`. `None` if an activation is a pose's length."""
         return self.parents[-1].logits
 
     @property
     def activations(self) -> Tensor:
-        """[..., outputs]: σ(logits) where the router has them, else the outputs' lengths."""
+        """How strongly each output is present, `[..., outputs]`: the sigmoid of `logits`, or else its pose's length."""
         return length(self.outputs) if self.logits is None else self.logits.sigmoid()
 
     @property
     def couplings(self) -> Tensor:
-        """[iteration, ..., inputs, outputs]; index 0 weighs the first sum."""
+        """The links of all iterations in one tensor, `[iteration, ..., inputs, outputs]`, starting with the first."""
         return torch.stack(self.links)
 
     @property
     def entropy(self) -> Tensor:
-        """[...]: the normalised entropy of the last links, averaged over inputs."""
+        """The entropy of the last links, averaged over inputs, `[...]`. It runs from 0 (one parent) to 1 (uniform)."""
         return normalised_entropy(self.links[-1]).mean(-1)
 
     @property
     def vote_sums(self) -> Tensor:
-        """[..., outputs, dim]: Σ_i u_ij, which no link has weighed."""
+        """The plain sum of each output's votes, which no link has weighed, `[..., outputs, dim]`."""
         return self.votes.weighted_sum(self.votes.filled(1.0))
 
     def after(self, iterations: int) -> RoutingResult:

@@ -13,25 +13,35 @@ from routelens.routing.votes import Votes
 
 
 class Children(NamedTuple):
-    """The input capsules, as a router sees them."""
+    """The input capsules, as a router sees them.
 
-    votes: Votes  # [..., inputs, outputs, dim]
-    activations: Tensor  # [..., inputs]
+    - `votes`: their votes. `votes.tensor` is `[..., inputs, outputs, dim]`. The methods `weighted_sum`, `agreement`,
+      `distances`, `lengths` and `scaled` are faster than the same arithmetic on that tensor.
+    - `activations`: `[..., inputs]`, how strongly each is present.
+    """
+
+    votes: Votes
+    activations: Tensor
 
     @property
     def poses(self) -> Tensor:
-        """[..., inputs, input_dim]: what the votes were made from."""
+        """The inputs' own poses, from which the votes were made, `[..., inputs, input_dim]`."""
         if self.votes.input_poses is None:
             raise InputError("this router reads the inputs' poses: give poses=, or use it in a capsule layer")
         return self.votes.input_poses().to(self.votes.dtype)
 
 
 class Parents(NamedTuple):
-    """The output capsules after one weighted sum."""
+    """The output capsules after one weighted sum.
 
-    poses: Tensor  # [..., outputs, dim]
-    logits: Tensor | None = None  # [..., outputs]; set where activation is σ(logit), not the pose's length
-    memory: Tensor | None = None  # whatever else the router's next `score` needs
+    - `poses`: `[..., outputs, dim]`.
+    - `logits`: `[..., outputs]`, if an output's activation is the sigmoid of a logit and not the length of its pose.
+    - `memory`: anything else that the router's next `score` needs.
+    """
+
+    poses: Tensor
+    logits: Tensor | None = None
+    memory: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"Parents(poses={list(self.poses.shape)})"
@@ -39,20 +49,25 @@ class Parents(NamedTuple):
 
 @dataclass
 class Router:
-    """The rules that the routing loop applies. A subclass's fields are its options.
+    """The base class of routing algorithms. Subclass it, write `score`, and give it a name with `register_router`.
 
-    Only `score` must be written. The other rules default to those of dynamic routing.
+    The routing loop calls `prepare`, `start` and `first_logits` once, and then `links`, `combine`, `settled` and
+    `score` in turn. All but `score` default to the steps of dynamic routing. A subclass's fields are its options.
+
+    These class attributes tell layers and training how to treat the router:
+
+    - `bounded_length`: an output's length is its activation, from 0 to 1. If not, class scores are taken as logits.
+    - `unit_weights`: dense layers divide each vote matrix by its Frobenius norm.
+    - `gradient_clip`: by default, training clips the gradient's norm at this value. 0 means no limit.
+    - `trains_detached`: by default, training lets no gradient flow through the links.
+    - `works_untrained`: the weights that `build` makes are useful before training, so `route` may run the router, and
+      so may a model that was trained with another.
     """
 
-    # The output's length is its activation, from 0 to 1. If not, class scores are taken as logits.
     bounded_length: ClassVar[bool] = True
-    # Dense layers divide each vote matrix by its Frobenius norm.
     unit_weights: ClassVar[bool] = False
-    # Training clips the gradient's norm at this value unless told otherwise.
     gradient_clip: ClassVar[float] = 0.0
-    # Training lets no gradient flow through the links unless told otherwise.
     trains_detached: ClassVar[bool] = False
-    # What `build` makes is of use before training, so the router may run in `route` or in a model that lacks it.
     works_untrained: ClassVar[bool] = False
 
     def build(self, inputs: int, input_dim: int, outputs: int, dim: int) -> None:
@@ -67,7 +82,7 @@ class Router:
         return {}
 
     def prepare(self, children: Children) -> Children:
-        """Change the votes once, before any sum."""
+        """Change the votes or activations once, before any sum. The default changes nothing."""
         return children
 
     def start(self, children: Children) -> Parents | None:
@@ -75,17 +90,19 @@ class Router:
         return None
 
     def first_logits(self, children: Children, start: Parents | None) -> Tensor:
+        """The logits of the first iteration, `[..., inputs, outputs]`. The default is zeros."""
         return children.votes.filled(0.0)
 
     def links(self, logits: Tensor) -> Tensor:
+        """Turn logits into links of the same shape. The default is the softmax over outputs."""
         return softmax(logits)
 
     def combine(self, children: Children, links: Tensor, previous: Parents | None) -> Parents:
-        """The weighted sum and the output rule."""
+        """Make the outputs from the votes and links. The default is the squashed weighted sum."""
         return Parents(squash(children.votes.weighted_sum(links)))
 
     def score(self, children: Children, parents: Parents, logits: Tensor) -> Tensor:
-        """The next logits [..., inputs, outputs], from the outputs and the logits so far."""
+        """The next logits, `[..., inputs, outputs]`, from the outputs and the logits so far."""
         raise NotImplementedError(f"{type(self).__name__} must define score()")
 
     def settled(self, parents: Parents) -> bool:
@@ -104,7 +121,10 @@ def is_built_in(name: str) -> bool:
 
 
 def register_router(name: str) -> Callable[[R], R]:
-    """Class decorator: make a `Router` subclass a dataclass, and usable by `name` everywhere."""
+    """A class decorator that lets `route`, layers and commands use a `Router` subclass by `name`.
+
+    It makes the class a dataclass, whose fields are the router's options.
+    """
 
     def register(router: R) -> R:
         if is_built_in(name):

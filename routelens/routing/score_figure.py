@@ -31,7 +31,13 @@ def best_routers(table: pd.DataFrame) -> dict[str, list[str]]:
 
 @figure_style()
 def plot_router_scores(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Parent accuracy and Brier score on each task, and overconfidence as the iterations go on."""
+    """Draw the table of `score_routers`: parent accuracy and Brier score by task, and overconfidence by iteration.
+
+    - `caption`: text to put under the figure.
+    - `figure`: a matplotlib figure or subfigure to draw in. The default is a new one.
+
+    Returns the figure.
+    """
     routers, shown, every = overview(table).router, shown_rows(table), _named(table)
     figure = canvas(figure, PAGE_WIDTH, 2.0 + 0.32 * len(routers))
     panels = figure.subplot_mosaic([["accuracy", "course"], ["brier", "over"]], width_ratios=[2, 1], sharey=True)

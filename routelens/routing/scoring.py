@@ -29,10 +29,15 @@ def score_routers(
     iters: int | str | Iterable[int] = USUAL_COUNTS,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """A row for each router, task and iteration count. The default is every router, on every task.
+    """Score how well routers find the true parents of planted votes. Nothing is trained.
 
-    A `Routing` gives a router with options. The router "true poses" is the best that any could do on average.
-    A router whose weights need training runs with their initial values, and is marked `untrained`.
+    - `routers`: names, or a `Routing` for a router with options. The default is every router.
+    - `tasks`: names of built-in tasks, or a dict of your own `PlantedTask`s by name. The default is every built-in one.
+    - `iters`: the iteration counts to score, such as `3`, `[1, 3, 10]` or `"1..10"`.
+    - `seed`: the seed of the votes.
+
+    Returns a table with a row for each router, task and count. The rows of `"true poses"` are the best that any router
+    could do on average. A router whose weights need training runs with their initial values, and is marked `untrained`.
     """
     counts, plans = checked_counts(iters), _plans(routers)
     rows = []

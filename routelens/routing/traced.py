@@ -1,4 +1,7 @@
-"""A built-in router's own code, run through the loop once and compiled into one CPU kernel each way."""
+"""A built-in router's own code, recorded as it runs through the loop and compiled into one CPU kernel each way.
+
+A user's router is never compiled, because its code may keep state or draw random numbers, which a recording would miss.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

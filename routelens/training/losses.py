@@ -9,7 +9,7 @@ from routelens.settings import Settings
 
 
 def margin(activations: Tensor, labels: Tensor, faulty: bool = False) -> Tensor:
-    """Sabour's margin loss. P1's CNNs used a `faulty` form, which pulls the wrong classes up too."""
+    """Sabour et al.'s margin loss. Venkataraman et al.'s CNNs used a `faulty` form, which raises wrong classes too."""
     classes = torch.arange(activations.shape[-1], device=labels.device)
     present = labels if labels.ndim == 2 else labels.unsqueeze(-1) == classes
     too_low = relu(0.9 - activations).square()
@@ -18,7 +18,7 @@ def margin(activations: Tensor, labels: Tensor, faulty: bool = False) -> Tensor:
 
 
 def task_loss(name: str, scores: Tensor, labels: Tensor, scores_are_lengths: bool) -> Tensor:
-    """`labels` are places among the scores [batch], or true and false [batch, classes]."""
+    """`labels` are class numbers [batch], or true and false for each class [batch, classes]."""
     if labels.ndim == 2:
         if name == "margin" or (name == "auto" and scores_are_lengths):
             return margin(scores if scores_are_lengths else scores.sigmoid(), labels)
@@ -31,14 +31,14 @@ def task_loss(name: str, scores: Tensor, labels: Tensor, scores_are_lengths: boo
 
 
 def accuracy(scores: Tensor, labels: Tensor, scores_are_lengths: bool) -> Tensor:
-    """The share of a batch that is wholly right."""
+    """The share of the batch's examples for which every label is right."""
     if labels.ndim == 2:
         return ((scores > 0.5 * scores_are_lengths) == labels).all(-1).float().mean()
     return (scores.argmax(-1) == labels).float().mean()
 
 
 def entropy_loss(outcome: NetworkOutput) -> Tensor:
-    """P1's H: each layer's normalised entropy, summed over layers and averaged over the batch."""
+    """Venkataraman et al.'s loss: the links' normalised entropy, summed over layers and averaged over the batch."""
     return torch.stack([result.entropy.mean() for result in outcome.routed.values()]).sum()
 
 

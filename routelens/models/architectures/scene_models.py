@@ -50,7 +50,7 @@ class OwnReadout(nn.Module):
 
 
 class CommonReadout(nn.Module):
-    """A read-out that is the same for every router. Each link counts for an output, less its vote's squared error."""
+    """The same read-out for every router. An output gains from its links, and loses by the spread of their votes."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__()

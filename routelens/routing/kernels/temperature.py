@@ -14,10 +14,10 @@ from routelens.routing.kernels.form import Form
 from routelens.routing.kernels.jit import Code, launch
 from routelens.routing.kernels.tiles import LANES
 from routelens.routing.kernels.trust import passes, require_close
+from routelens.routing.maths import TINY
 
 STEPS = {torch.float32: 6, torch.float64: 16}
 LONGEST_STEP = 2.5  # in ln β
-TINY = 1e-12
 CHUNKS = 32
 FEWEST, WIDEST = 2**14, 128  # scores in all, and in a row, for which the kernel is worth compiling
 TORCH = SimpleNamespace(

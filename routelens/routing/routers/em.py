@@ -1,4 +1,7 @@
-"""EM routing (Hinton, Sabour and Frosst, 2018), with P2's constant λ: outputs are Gaussians fitted to the votes."""
+"""EM routing (Hinton, Sabour and Frosst, 2018): outputs are Gaussians fitted to the votes.
+
+As in Paik et al.'s listing, λ is the same at every iteration.
+"""
 
 import torch
 from torch import Tensor

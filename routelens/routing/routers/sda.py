@@ -1,4 +1,4 @@
-"""Scaled distance agreement (Peer, Stabinger and Rodríguez-Sánchez, 2018), and the form that P1 ran."""
+"""Scaled distance agreement (Peer, Stabinger and Rodríguez-Sánchez, 2018), and Venkataraman et al.'s form of it."""
 
 import math
 
@@ -35,7 +35,7 @@ class SDA(Router):
 
 @register_router("sda-p1")
 class SDAAsP1(SDA):
-    """P1's code does not divide the vote by its length, and has J in place of J − 1."""
+    """Venkataraman et al.'s code does not divide the vote by its length, and has J in place of J − 1."""
 
     def factor(self, cap: Tensor, lengths: Tensor) -> Tensor:
         return cap
