@@ -30,11 +30,15 @@ def as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> Path:
+def csv_bytes(table: pd.DataFrame) -> bytes:
     text_columns = table.select_dtypes(exclude=["number", "bool"]).columns
     safe = table.assign(**{name: table[name].map(as_text) for name in text_columns})
+    return safe.rename(columns=as_text).to_csv(index=False, lineterminator="\n").encode(errors="backslashreplace")
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> Path:
     with replacing(path) as file:
-        safe.rename(columns=as_text).to_csv(file, index=False, lineterminator="\n", errors="backslashreplace")
+        file.write(csv_bytes(table))
     return path
 
 

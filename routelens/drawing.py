@@ -1,15 +1,21 @@
 """The look of every figure: readable at a paper's column width, and by colour-blind readers."""
 
 import io
+import logging
+import re
 import textwrap
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
@@ -21,10 +27,19 @@ AnyFigure = Figure | SubFigure
 COLUMN_WIDTH, PAGE_WIDTH = 3.4, 7.0  # inches
 # Okabe and Ito's palette.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#999999")
+# For marks that lie on a picture or under text, where black and grey would not show.
+TINTS = (*COLOURS[:6], "#F0E442", "#5D3A9B", "#8C510A", "#7FBC41")
 MARKERS = "osD^v<>p"
+# Matplotlib's own font has no Chinese, Japanese or Korean. Those of these that are installed stand behind it.
+MORE_FONTS = (
+    *("Microsoft YaHei", "Malgun Gothic", "PingFang SC", "Hiragino Sans GB", "Arial Unicode MS"),
+    *("WenQuanYi Micro Hei", "WenQuanYi Zen Hei", "Droid Sans Fallback", "Noto Sans CJK SC", "Noto Sans CJK JP"),
+)
 
 STYLE: dict[Any, Any] = {
+    "font.family": ["sans-serif", *(name for name in MORE_FONTS if name in font_manager.get_font_names())],
     "font.size": 8,
+    "axes.formatter.useoffset": False,
     "axes.titlesize": "medium",
     "figure.titlesize": "medium",
     "figure.labelsize": "medium",
@@ -51,13 +66,17 @@ _style = ContextVar("style", default=STYLE)
 
 @contextmanager
 def figure_style(changes: Mapping[str, Any] | None = None) -> Iterator[None]:
-    """Our matplotlib settings, with `changes` to them, for whatever is drawn or saved inside the block."""
+    """Use routelens's matplotlib settings for whatever is drawn or saved inside the `with` block.
+
+    - `changes`: matplotlib settings that override ours, such as `{"font.size": 10}`.
+    """
     for name in changes or {}:
         if name not in mpl.rcParams:
             raise unknown("matplotlib setting", name, mpl.rcParams)
     before = _style.set({**_style.get(), **(changes or {})})
     try:
-        with mpl.rc_context(_style.get()):
+        with mpl.rc_context(_style.get()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from")  # `literal` says it once, and plainly
             yield
     finally:
         _style.reset(before)
@@ -90,12 +109,42 @@ def canvas(given: AnyFigure | None, width: float, height: float) -> AnyFigure:
 def literal(text: object) -> str:
     """A user's name for something, safe from matplotlib's maths markup and its rule that hides `_labels`."""
     escaped = str(text).encode(errors="backslashreplace").decode().replace("$", r"\$")
+    escaped = re.sub(r"[\x00-\x09\x0b-\x1f\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], escaped)  # none is XML
+    if not escaped.isascii():
+        fonts = [_characters(family) for family in mpl.rcParams["font.family"]]
+        if any(all(ord(each) not in font for font in fonts) for each in escaped if each.isprintable()):
+            _say_that_a_font_is_missing()
     return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+@cache
+def _characters(family: str) -> frozenset[int]:
+    return frozenset(font_manager.get_font(font_manager.findfont(font_manager.FontProperties([family]))).get_charmap())
+
+
+@cache
+def _say_that_a_font_is_missing() -> None:
+    logging.getLogger("routelens").warning(
+        "Some names have characters that the figures' fonts lack, so PNG and PDF files show boxes for them. "
+        "The report's page is not affected. Install a font such as WenQuanYi Micro Hei, or name one in figure_style."
+    )
+
+
+def as_rgb(image: np.ndarray) -> np.ndarray:
+    """[row, column, channel] in three channels from 0 to 1. An image that was normalised is stretched back."""
+    if image.min() < 0 or image.max() > 1:
+        image = (image - image.min()) / max(np.ptp(image), 1e-12)
+    return image if image.shape[-1] == 3 else image.mean(-1, keepdims=True).repeat(3, -1)
 
 
 @figure_style()
 def save_figure(figure: Any, path: str | Path) -> list[Path]:
-    """Write `path` if it ends in .pdf, .png or .svg. Otherwise write it with .png added, and with .pdf."""
+    """Save a matplotlib figure without the Type 3 fonts that publishers reject.
+
+    - `path`: a name that ends in `.pdf`, `.png` or `.svg`. To any other name, both `.png` and `.pdf` are added.
+
+    Returns the paths that were written.
+    """
     paths = (
         [Path(path)] if Path(path).suffix in (".pdf", ".png", ".svg") else [Path(f"{path}.png"), Path(f"{path}.pdf")]
     )

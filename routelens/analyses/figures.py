@@ -11,6 +11,7 @@ from pandas.api import types
 
 from routelens.analyses.analysis import Analysis
 from routelens.analyses.groups import BY_EXAMPLE, GROUPINGS
+from routelens.analyses.scales import share_axes, widen, widened
 from routelens.drawing import COLUMN_WIDTH, PAGE_WIDTH, AnyFigure, add_caption, canvas, colour, figure_style, literal
 from routelens.errors import InputError
 
@@ -53,8 +54,10 @@ def draw_saved(analysis: Analysis, table: pd.DataFrame, caption: str, figure: An
     columns = min(len(panels), 1 if width > COLUMN_WIDTH else 2 if len(panels) == 4 else 3)
     rows = -(-len(panels) // columns)
     figure = canvas(figure, columns * width, rows * (height + 0.2))
-    for place, (title, part) in zip(figure.subfigures(rows, columns, squeeze=False).flat, panels.items(), strict=False):
-        draw(analysis, part, title, place, by)
+    places = figure.subfigures(rows, columns, squeeze=False).flat
+    share_axes(
+        [draw(analysis, part, title, place, by) for place, (title, part) in zip(places, panels.items(), strict=False)]
+    )
     add_caption(figure, caption)
     return figure
 
@@ -160,7 +163,9 @@ def _compare(analysis: Analysis, table: pd.DataFrame, by: str | None, figure: An
                 )
             elif heat:
                 cells = part.pivot_table(column, "series", "group", sort=False)
-                seaborn.heatmap(cells, ax=axes, cmap="viridis", cbar_kws={"label": label}, yticklabels=axes is row[0])
+                low, high = widened(cells.min(axis=None), cells.max(axis=None), column)
+                scale = {"vmin": low, "vmax": high, "cmap": "viridis", "cbar_kws": {"label": label}}
+                seaborn.heatmap(cells, ax=axes, yticklabels=axes is row[0], **scale)
                 axes.set(xlabel=literal(by), ylabel="")
             elif is_sweep:
                 seaborn.lineplot(
@@ -173,6 +178,8 @@ def _compare(analysis: Analysis, table: pd.DataFrame, by: str | None, figure: An
                 seaborn.barplot(**look, **hues, x="group", y=column, errorbar=None, saturation=1)
                 axes.set(xlabel=literal(by or "layer"), ylabel=label)
                 axes.tick_params("x", labelrotation=90 if sum(map(len, groups)) > 28 else 0)
+            if not heat:
+                widen(axes, "x" if spread and not in_rows else "y", column)
     _legend_outside(figure, grid[0, -1], literal(by) if by and is_sweep else "")
     return figure
 

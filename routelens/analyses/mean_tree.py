@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
-from matplotlib import colormaps
-from matplotlib.collections import LineCollection
-from matplotlib.colors import Normalize
+from matplotlib.ticker import MaxNLocator
 
 from routelens.analyses.analysis import Analysis, register_analysis
 from routelens.analyses.figures import draw_saved
@@ -19,22 +15,20 @@ from routelens.analyses.sums import SumsByLayer, long_table
 from routelens.capture.adapter import LINKS, OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
-from routelens.drawing import (
-    COLUMN_WIDTH,
-    AnyFigure,
-    literal,
-)
+from routelens.drawing import PAGE_WIDTH, AnyFigure, literal
 from routelens.iterations import Counts
 from routelens.routing.maths import shares
 
-ACTIVATION = colormaps["Blues"]
+MOST_SPREAD = 0.5  # the standard deviation of a link that is 0 on half of the images and 1 on the rest
 
 
 @register_analysis("mean-tree")
 class MeanTree(Analysis):
-    """The mean and spread over images of the link between each pair of types.
+    """The mean link between each child and each parent, and how much it varies between images.
 
-    A link that hardly varies between images is fixed wiring.
+    Each cell is one child and one parent, averaged over all images and positions. The scales are absolute, so a blank
+    map means that no child has a usual parent, or that no link varies. A strong link that never varies is fixed
+    wiring.
     """
 
     title = "Mean tree"
@@ -73,56 +67,64 @@ class MeanTree(Analysis):
         return table.groupby(names, sort=False, as_index=False)[["mean", "std", "activation"]].mean()
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
-        return COLUMN_WIDTH, 1.7 + 0.55 * table.layer.nunique()
+        return PAGE_WIDTH, 0.9 + 1.1 * table.layer.nunique()
 
     def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
-        """A band for each layer, with a line from each input to its strongest parent on average."""
-        axes = figure.subplots()
-        mean = table[table.iterations == table.groupby("layer").iterations.transform("max")]
-        spread = Normalize(0, max(0.01, mean["std"].max()))
-        for level, (_, band) in enumerate(mean.groupby("layer", sort=False)):
-            strongest = band[band["mean"] == band.groupby("input")["mean"].transform("max")]
-            strongest = strongest.drop_duplicates("input", keep=False)  # a tie is no parent
-            inputs, outputs = band.input.nunique(), band.output.nunique()
-            # Hundreds of inputs are readable only when grouped by parent.
-            places = strongest.input if inputs <= 32 else strongest.output.rank(method="first") - 1
-            lines = [
-                [((place + 0.5) / inputs, level + 0.1), ((output + 0.5) / outputs, level + 1)]
-                for place, output in zip(places, strongest.output, strict=True)
-            ]
-            widths = (0.4 + 2.2 * strongest["mean"]) * min(1, (32 / inputs) ** 0.5)
-            edges = LineCollection(lines, linewidths=widths, array=strongest["std"], cmap="copper", norm=spread)
-            axes.add_collection(edges)
-            activations = band.groupby("output").activation.first().fillna(0).clip(upper=1)
-            places = (activations.index + 0.5) / outputs
-            size = min(10, 150 / outputs) ** 2
-            axes.scatter(
-                places, [level + 1] * outputs, size, ACTIVATION(activations), edgecolors="0.2", lw=0.4, zorder=3
+        """For each layer, a map of the mean links beside one of their spread. Neither scale adapts to the values."""
+        layers = last_count(table).groupby("layer", sort=False)
+        grid = figure.subplots(layers.ngroups, 2, squeeze=False)
+        for (left, right), (name, rows) in zip(grid, layers, strict=True):
+            mean, spread = (rows.pivot(index="output", columns="input", values=each) for each in ("mean", "std"))
+            uniform, look = 1 / max(len(mean), 2), {"vmin": 0, "aspect": "auto", "interpolation": "none"}
+            left.imshow((mean - uniform) / (1 - uniform), cmap="Blues", vmax=1, **look)
+            right.imshow(spread, cmap="Oranges", vmax=MOST_SPREAD, **look)
+            strongest = f"mean links up to {mean.max(axis=None):.3f} (uniform: {1 / len(mean):.3f})"
+            left.set_title(f"{literal(name)}: {strongest}", fontsize="small", loc="left")
+            right.set_title(f"standard deviations up to {spread.max(axis=None):.3f}", fontsize="small", loc="left")
+            left.set_ylabel("parent")
+            for axis in (left.xaxis, left.yaxis, right.xaxis, right.yaxis):
+                axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        for axes in grid[-1]:
+            axes.set_xlabel("child")
+        means, _ = (
+            figure.colorbar(
+                column[0].images[0],
+                ax=column,
+                location="bottom",
+                label=label,
+                shrink=0.7,
+                aspect=30,
+                pad=0.1 / len(grid),
             )
-            for place, (output, activation) in zip(places, activations.items(), strict=True) if outputs <= 16 else ():
-                ink = "w" if activation > 0.6 else "k"
-                axes.text(place, level + 1, output, ha="center", va="center_baseline", fontsize="x-small", color=ink)
-        layers = mean.layer.unique()
-        names = [literal(textwrap.fill(layer.replace(".", ". "), 12)) for layer in layers]
-        axes.set_yticks(np.arange(len(layers)) + 0.55, names, rotation=90, va="center")
-        axes.set(xlim=(-0.02, 1.02), ylim=(0.05, len(layers) + 0.15), xticks=[])
-        axes.set_xlabel("each input, joined to its strongest mean parent\n(line width: mean link)", fontsize="small")
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
-        key = figure.colorbar(edges, ax=axes, location="bottom", aspect=40, shrink=0.7, pad=0.02)
-        key.set_label("standard deviation of the link over images", fontsize="small")
+            for column, label in zip(grid.T, ("mean link", "standard deviation over images"), strict=True)
+        )
+        means.set_ticks([0, 1], labels=["uniform or less", "certain"])
+
+
+def last_count(table: pd.DataFrame) -> pd.DataFrame:
+    """Each layer's rows at its highest iteration count."""
+    return table[table.iterations == table.groupby("layer").iterations.transform("max")]
 
 
 def mean_tree(
     model: Model, batches: Any = None, iters: Counts = None, *, by: str | None = None, **options: Any
 ) -> pd.DataFrame:
-    """The mean and spread over images of the link between each pair of types, averaged over positions.
+    """Measure the mean link between each child and each parent, and its standard deviation over images.
 
-    The arguments are those of `analyze`.
+    The arguments are those of `analyze`. In a convolutional layer, the positions are averaged.
+
+    Returns a table with a row for each layer, child (`input`) and parent (`output`).
     """
     return analyze(model, batches, "mean-tree", iters, by=by, **options)["mean-tree"].table
 
 
 def plot_mean_tree(mean: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Each input, joined to its strongest parent on average. Stacked tables get a panel each."""
+    """Draw the table of `mean_tree` as maps of child by parent, on a scale from uniform to certain.
+
+    - `mean`: the table. Several that were stacked get a panel each.
+    - `caption`: a line above the figure.
+    - `figure`: a figure or subfigure of your own to draw on.
+
+    Returns the figure.
+    """
     return draw_saved(MeanTree(), mean, caption, figure)

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from routelens.analyses.analysis import Analysis, register_analysis
-from routelens.analyses.mean_tree import MeanTree
+from routelens.analyses.mean_tree import MeanTree, last_count
 from routelens.analyses.parse.derivation import Derivation, Node
-from routelens.analyses.parse.drawing import INCHES_PER_COLUMN, KEY, LEVEL, depth_of, draw_tree, leaves
+from routelens.analyses.parse.drawing import IMAGE, INCHES_PER_COLUMN, KEY, LEVEL, TreeDrawing, depth_of, leaves
 from routelens.analyses.parse.scene import PANEL, SCENE_KEY, SceneParse, draw_scenes
 from routelens.analyses.parse.truth import true_parents
 from routelens.capture.adapter import LINKS, OUTPUTS, STEPS, Adapter
@@ -29,14 +29,7 @@ from routelens.capture.sensitivity import Sensitivity
 from routelens.data.batch import Batch
 from routelens.data.batches import Batches
 from routelens.data.scenes import are_scenes
-from routelens.drawing import (
-    PAGE_WIDTH,
-    AnyFigure,
-    add_caption,
-    canvas,
-    figure_style,
-    png_bytes,
-)
+from routelens.drawing import PAGE_WIDTH, AnyFigure, add_caption, as_rgb, canvas, figure_style, png_bytes
 from routelens.errors import InputError, NotApplicable, unknown
 
 REGION = ["x", "y", "width", "height"]
@@ -45,7 +38,13 @@ COLUMNS = ["depth", "layer", "position", "output", "input", "chosen", "link", "s
 
 @dataclass
 class ParseTree:
-    """One image's derivation. A notebook draws it, and `table()` lists its links."""
+    """The parse tree of one image, as `parse_tree` returns it. A notebook draws it.
+
+    - `label`, `score`: the class at the root, and the model's score for it.
+    - `predicted`: the class that the model predicts.
+    - `root`: the tree as nested dicts, as in `parse_tree.json`.
+    - `image`, `title`: the input, and what it is called.
+    """
 
     root: Node = field(repr=False)  # plain values, ready for JSON
     image: np.ndarray = field(repr=False)  # [row, column, channel]; or a scene's [part, feature]
@@ -56,7 +55,7 @@ class ParseTree:
     scene: SceneParse | None = field(default=None, repr=False)  # if it is of a scene, which is then drawn in its place
 
     def table(self) -> pd.DataFrame:
-        """One row for each OR node, level by level."""
+        """A row for each child in the tree, level by level."""
         rows, level, depth = [], [self.root], 1
         while level:
             for node in level:
@@ -70,16 +69,19 @@ class ParseTree:
         return pd.DataFrame(rows, columns=COLUMNS)
 
     def as_dict(self) -> dict[str, Any]:
+        """The tree as plain values, as in `parse_tree.json`."""
         names = {"image": self.title, "class": self.label, "score": self.score, "predicted": self.predicted}
         return names | {"root": self.root}
 
     @property
     def heading(self) -> str:
+        """The title of its drawing."""
         verdict = "" if self.predicted == self.label else f" (predicted: {self.predicted})"
         return f"{self.title}{': ' if self.title else ''}class {self.label}, score {self.score:.3f}{verdict}"
 
     @property
     def summary(self) -> str:
+        """What the tree shows, in words."""
         root, subject = self.root, self.title or "the image"
         if self.scene:
             return self.scene.summary(self.title or "the scene")
@@ -92,11 +94,11 @@ class ParseTree:
             )
         links = [child["link"] for child in root["children"]]
         mean = sum(links) / len(links)
-        doubt = " Most of their weight goes elsewhere, so the tree is one reading among many." if mean < 0.5 else ""
+        doubt = " Most of their signal goes to other parents, so the tree says little." if mean < 0.5 else ""
         return (
-            f"In {subject}, {root['chosen_by']:,} of {root['inputs']:,} children choose the capsule of class "
-            f"{self.label}, which scores {self.score:.3f}; the {len(links)} drawn have a mean link of {mean:.2f} "
-            f"(uniform is {1 / root['outputs']:.2f}).{doubt}"
+            f"In {subject}, {root['chosen_by']:,} of {root['inputs']:,} children link most strongly to the capsule of "
+            f"class {self.label}. The {len(links)} that add most to its score have a mean link of {mean:.2f}, where "
+            f"uniform is {1 / root['outputs']:.2f}.{doubt}"
         )
 
     def _repr_png_(self) -> bytes:
@@ -105,10 +107,10 @@ class ParseTree:
 
 @register_analysis("parse-tree")
 class ParseTrees(Analysis):
-    """The AND/OR derivation of an image.
+    """Which parts of an image make up the capsule of its class.
 
-    Each child belongs to its strongest parent, and those that add most to the class score are drawn. A tree is of one
-    image, which need not be typical. Its score is the model's own output for the class, with no softmax added.
+    A parse tree assigns each child to the parent that gets its strongest link, and keeps the children that add most
+    to the class score. It is of one example, which need not be typical.
     """
 
     title = "Parse tree"
@@ -147,7 +149,8 @@ class ParseTrees(Analysis):
             return
         model = batch.model.live()
         given = {title: _batch_of(model, image) for title, image in (self.images or {}).items()}
-        for title, one in (given or {f"image {batch.examples[0]}": batch.data.take(torch.tensor([0]))}).items():
+        first = f"{'scene' if are_scenes(batch.data.tensor) else 'image'} {batch.examples[0]}"
+        for title, one in (given or {first: batch.data.take(torch.tensor([0]))}).items():
             label = self.trees[0].label if self.trees and self.one_class else self.label
             self.trees.append(_derive(model, one, batch.iterations, label, self.width, title))
 
@@ -174,9 +177,15 @@ class ParseTrees(Analysis):
 def parse_tree(
     model: nn.Module, image: Tensor | Batches, *, label: int | str | None = None, width: int = 6, title: str = ""
 ) -> ParseTree:
-    """The tree under the class `label`, by default the predicted one, with at most `width` children in a level.
+    """Find the parts of one image that make up the capsule of a class, level by level.
 
-    `Batches(dataset, rows=[row])` in place of an image brings its true parents with it.
+    - `image`: a tensor [channels, rows, columns], or a scene. `Batches(dataset, rows=[row])` in its place brings the
+      true parents with it.
+    - `label`: the class at the root, by name or number. The default is the predicted class.
+    - `width`: the most children in a level.
+    - `title`: what to call the image.
+
+    Returns a `ParseTree`.
     """
     live = adapter_for(model).live()
     return _derive(live, _batch_of(live, image), None, label, width, title)
@@ -249,31 +258,37 @@ def _layout(trees: Sequence[ParseTree]) -> tuple[float, int, float, float]:
     columns = max(4, *(leaves(tree.root) for tree in trees)) + 0.8
     depth = max(depth_of(tree.root) for tree in trees)
     unit = INCHES_PER_COLUMN * (1 if len(trees) == 1 else 0.83)
-    return columns, depth, unit * columns * len(trees), 0.65 + unit * LEVEL * depth
+    return columns, depth, unit * columns * len(trees), 0.3 + unit * (IMAGE + LEVEL * depth)
 
 
 @figure_style()
 def plot_parse_trees(
     trees: Sequence[ParseTree], mean: pd.DataFrame | None = None, caption: str = "", *, figure: AnyFigure | None = None
 ) -> AnyFigure:
-    """The trees side by side. The `mean` tree, which `caption` describes, goes beside one tree or under several."""
+    """Draw parse trees side by side.
+
+    - `trees`: what `parse_tree` returns, for each image.
+    - `mean`: the table of `mean_tree`. It is drawn below, and each child is labelled with its mean link.
+    - `caption`: describes the data of `mean`.
+    - `figure`: a figure or subfigure of your own to draw on.
+
+    Returns the figure.
+    """
     columns, depth, width, height = _layout(trees)
+    means = {}
     if mean is None:
         upper = figure = canvas(figure, width, height + 0.35)
     else:
-        tall, side = MeanTree().figure_size(mean)[1], PAGE_WIDTH - 4.2
-        if len(trees) == 1 and not trees[0].scene:
-            figure = canvas(figure, width + side, max(height, tall) + 0.35)
-            upper, rest = figure.subfigures(1, 2, width_ratios=[width, side], squeeze=False).flat
-        else:
-            figure = canvas(figure, width, height + tall + 0.35)
-            upper, rest = figure.subfigures(2, 1, height_ratios=[height, tall], squeeze=False).flat
-        MeanTree().plot(mean, rest)
-        add_caption(rest, f"Mean tree. {caption}".strip())
+        width, tall = max(width, PAGE_WIDTH), MeanTree().figure_size(mean)[1]
+        figure = canvas(figure, width, height + tall + 0.35)
+        upper, lower = figure.subfigures(2, 1, height_ratios=[height + 0.35, tall], squeeze=False).flat
+        MeanTree().plot(mean, lower)
+        add_caption(lower, f"Mean tree. {caption}".strip())
+        means = last_count(mean).set_index(["layer", "input", "output"])["mean"].to_dict()
     if scenes := [tree.scene for tree in trees if tree.scene]:
         draw_scenes(upper, scenes, [tree.title for tree in trees])
     else:
         for axes, tree in zip(upper.subplots(1, len(trees), squeeze=False).flat, trees, strict=True):
-            draw_tree(axes, tree.root, tree.image, tree.heading, columns, depth)
+            TreeDrawing(axes, as_rgb(tree.image), means).draw(tree.root, tree.heading, columns, depth)
     upper.supxlabel(textwrap.fill(SCENE_KEY if scenes else KEY, int(19 * width)), fontsize="x-small", color="0.3")
     return figure

@@ -156,11 +156,8 @@ class Result:
 
     def write(self, folder: Path, figure: AnyFigure | None = None) -> None:
         """Write the tables, and `figure` if it is given, straight into `folder`, replacing any old files."""
-        for name, table in {self.file_name: self.table, **self.details}.items():
-            source = {
-                column: words for column, words in [("model", self.model), ("data", self.data)] if column not in table
-            }
-            write_csv(table.assign(**source), folder / f"{name}.csv")
+        for name, table in self.saved_tables().items():
+            write_csv(table, folder / f"{name}.csv")
         for name, text in self._own_part.texts().items():
             write_text(folder / name, text)
         if figure:
@@ -168,6 +165,14 @@ class Result:
 
     def _blaming(self) -> AbstractContextManager[None]:
         return blaming_plugins(f"the analysis {self.name} failed")
+
+    def saved_tables(self) -> dict[str, pd.DataFrame]:
+        """The tables by the name of their file, with the columns `model` and `data`."""
+        source = {"model": self.model, "data": self.data}
+        return {
+            name: table.assign(**{column: words for column, words in source.items() if column not in table})
+            for name, table in {self.file_name: self.table, **self.details}.items()
+        }
 
     @property
     def _own_part(self) -> Analysis:

@@ -8,6 +8,7 @@ from routelens.cli.output import Output
 from routelens.cli.subject import open_subject
 from routelens.report.build import report_on
 from routelens.report.page import ModelReport, Report
+from routelens.report.tables import cell, turned
 
 USUAL_LIMIT = 1000
 
@@ -26,7 +27,7 @@ def open_report(
         "by": by or ("file" if subject.has_file_groups else None),
         "seed": inputs["seed"],
     }
-    if files or (subject.batches and not swapped and not subject.texts):
+    if files:
         options["images"] = subject.chosen_images(files)
     if swapped:
         faces = {"face_class": face_class, "limit": inputs["limit"] or USUAL_LIMIT, "batch_size": inputs["batch_size"]}
@@ -38,16 +39,26 @@ def open_report(
     return report_on(subject.model, subject.batches, subject.set_reference_aside(), **options)
 
 
-def publish(report: Report, output: Output) -> None:
-    """Write the page with its tables and figures, and print its findings."""
+def publish(report: Report, output: Output, brief: bool = False) -> None:
+    """Write the page with its tables and figures, and print the answers. Unless `brief`, print all findings too."""
     with output.saving("report") as folder:
         report.write(folder)
     for name, model in report.surveys.items():
-        output.say(model.caption if model.caption.startswith(name) else f"{name}: {model.caption}")
-        for sentence in (*report.findings[name].values(), *model.remarks):
-            output.say(textwrap.fill(sentence, 110, initial_indent="- ", subsequent_indent="  "))
-        output.say(" ")
-    if len(report.surveys) > 1 or output.as_json:
+        output.say(f"\n{name if brief else model.caption}")
+        for question, answer in report.answers[name].items():
+            output.say(f"  {question}\n{wrapped(answer, '    ', '    ')}")
+        if not brief:
+            output.say(f"  Further findings, at {model.count} unless they say otherwise:" if model.count else "")
+            further = [each for key, each in report.findings[name].items() if key != "findings"]
+            for sentence in (*further, *model.remarks):
+                output.say(wrapped(sentence, "  - ", "    "))
+    if output.as_json:
         output.show(report.comparison)
-    output.say(f"Wrote {len(output.written) - 1} tables and figures to {output.folder}")
+    elif len(report.surveys) > 1 and not brief:
+        output.say(f"\n{turned(report.comparison).set_index('').map(cell).to_string(index_names=False)}")
+    output.say(f"\nWrote {len(output.written) - 1} files of tables and figures to {output.folder}")
     output.say(f"Wrote {output.folder / 'report.html'}")
+
+
+def wrapped(text: str, first: str = "", others: str = "") -> str:
+    return textwrap.fill(text, 100, initial_indent=first, subsequent_indent=others)

@@ -14,30 +14,35 @@ from routelens.capture.adapter import Adapter
 from routelens.capture.opening import adapter_for
 from routelens.errors import InputError
 from routelens.iterations import Counts, counts_asked
+from routelens.report.answers import Guessing, answers_from
+from routelens.report.explorer.examples import Explorer
 from routelens.report.faults import Faults
-from routelens.report.page import OWN_ENTROPY, ModelReport, Report
-from routelens.report.tokens import TokenExperts
+from routelens.report.page import AT_OWN_COUNT, FIRST, OWN_ENTROPY, ModelReport, Report
 
-FIRST = (
-    *("evaluate", "recovery", "experts", "tokens", "slots", "intervene", "agreement", "polarization"),
-    *("entropy", "measures", "parse-tree", "mean-tree"),
-)
 # What is not meant for a model of each kind is not shown, nor said to be left out.
 NOT_FOR = {
-    "experts": {"slots", "agreement", "polarization", "parse-tree", "mean-tree"},
-    "slots": {"experts", "tokens", "agreement", "parse-tree", "mean-tree"},
-    "capsules": {"experts", "tokens", "slots"},
+    "experts": {"agreement", "polarization", "parse-tree", "mean-tree"},
+    "slots": {"experts", "agreement", "parse-tree", "mean-tree"},
+    "capsules": {"experts"},
 }
 
 
 def build_report(
     models: nn.Module | Mapping[str, nn.Module], batches: Any = None, reference: Any = None, **options: Any
 ) -> Report:
-    """A report on one model, or on several by name. `reference` is batches of other images, for the interventions.
+    """Run every analysis that applies to a model, or to several, and put the results on one page.
 
-    The keywords are `iters`, `by`, `seed`, `caption`, `images` (by title, for the parse trees), `swapped` and
-    `face_options` (for the face test), `tokenizer` (to colour the text of `input_ids`),
-    and the options of any analysis.
+    - `models`: one model, or a dict of models by name.
+    - `batches`: the examples to analyse, in any form that `analyze` takes.
+    - `reference`: batches of other examples, which some of the interventions need.
+    - `iters`: the iteration counts to show beside the model's own. The default is 1 to 10.
+    - `by`: also compare groups of examples, as in `analyze`.
+    - `images`: further images by title, for the explorer and the parse trees.
+    - `swapped`, `face_options`: a folder of swapped faces, and the options of the face test.
+    - `tokenizer`: turns batches of `input_ids` into text for the explorer.
+    - `caption`, `seed`, and the options of any analysis.
+
+    Returns a `Report`.
     """
     named = {type(models).__name__: models} if isinstance(models, nn.Module) else models
     if not isinstance(named, Mapping) or not named:
@@ -59,6 +64,7 @@ def report_on(
     caption: str = "",
     swapped: str | Path | None = None,
     face_options: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
     **options: Any,
 ) -> ModelReport:
     adapter = adapter_for(model, seed, {by} if by else set())
@@ -68,22 +74,30 @@ def report_on(
     sweep = counts_asked(iters, iterations) or adapter.default_counts(sweep=True)
     own = adapter.own_count and sweep[-1]  # the highest count of a saved trace stands for the model's own
 
-    known = {"tokens": TokenExperts} | {name: find_analysis(name) for name in analysis_names()}
-    shown = {name: known[name] for name in [*FIRST, *known] if known[name].in_report}
-    counts = {name: sweep for name, each in shown.items() if name == "entropy" or each.sweeps}
-    analyses: dict[str, Any] = {"check": Faults, **shown, OWN_ENTROPY: "entropy"}
+    known = {"check": Faults} | {name: find_analysis(name) for name in analysis_names()}
+    # The explorer shows the slots' masks.
+    shown = {name: known[name] for name in [*FIRST, *known] if known[name].in_report and name != "slots"}
+    explorer, guessing = Explorer(sweep, own, options.get("images"), options.get("label"), tokenizer), Guessing()
     groups = {f"{each.file_name}_by_group": each for each in shown.values() if by and not each.one_count}
+    analyses: dict[str, Any] = shown | {at_own: name for name, at_own in AT_OWN_COUNT.items()} | groups
+    # These gather for the page, and have no section. The explorer is fed the sweep, and the model's own run too.
+    helpers = {"the answers": guessing, "the explorer": explorer} | ({} if own else {"its own run": explorer})
+    analyses |= helpers
+    swept = {"the explorer", *AT_OWN_COUNT, *(name for name, each in shown.items() if each.sweeps)}
     results = analyze(
         adapter,
         batches,
-        analyses | groups,
-        {name: counts.get(name, own) for name in analyses | groups},
+        analyses,
+        {name: sweep if name in swept else own for name in analyses},
         by=dict.fromkeys(groups, by or ""),
         seed=seed,
         skip=True,
         reference=reference,
         **options,
     )
+    for name in helpers:
+        results.pop(name, None)
+        results.left_out.pop(name, None)
     for result in results.values():
         result.caption = caption or result.caption
     kind = results[OWN_ENTROPY].analysis.layer_kind if OWN_ENTROPY in results else "capsules"
@@ -94,10 +108,14 @@ def report_on(
     found += filter(None, [faces])
     if not found:
         raise InputError(next(iter(results.left_out.values())))
-    unsaid = {OWN_ENTROPY, "recovery", *NOT_FOR[kind]}  # few data sets know their true parents
+    unsaid = {"recovery", *AT_OWN_COUNT.values(), *NOT_FOR[kind]}  # the answers speak of recovery
     unsaid |= {name for name, each in groups.items() if each.name in unsaid}
     left_out = {name: reason for name, reason in results.left_out.items() if name not in unsaid}
-    return ModelReport({each.file_name: each for each in found}, left_out, results.notes, adapter.collapsed)
+    by_file = {each.file_name: each for each in found}
+    answers = answers_from(by_file, results.left_out, guessing, adapter.collapsed)
+    explored = explorer.page_data() if explorer.examples else None
+    count = guessing.count if guessing.steps else ""
+    return ModelReport(by_file, answers, explored, count, kind, left_out, results.notes, adapter.collapsed)
 
 
 def _face_test(

@@ -14,7 +14,14 @@ COLUMNS = ["kind", "layer", "source", "code", "message", "fix"]
 
 
 class Faults(Analysis):
+    """Faults in the routing.
+
+    The model is run on its first 16 examples and checked for common mistakes in routing code, such as a softmax over
+    the wrong axis, examples that affect each other, or links that never change. Passing does not prove the code right.
+    """
+
     name = "check"
+    title = "Checks for faults"
     file_name = "findings"
     needs = frozenset([LINKS])
     one_count = True
@@ -34,6 +41,10 @@ class Faults(Analysis):
                 raise NotApplicable(str(error)) from error
             batch.model.notes += self.findings.notes
 
+    @property
+    def cut_short(self) -> bool:
+        return self.findings is not None and any("was cut short" in note for note in self.findings.notes)
+
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(
             [[getattr(each, name) for name in COLUMNS] for each in self.findings or ()], columns=COLUMNS
@@ -42,5 +53,5 @@ class Faults(Analysis):
     def summary(self, table: pd.DataFrame) -> str:
         if table.empty:
             return "The checks found no fault in the routing."
-        named = ", ".join(dict.fromkeys(f"{row.kind} in {row.layer}" for row in table.itertuples()))
+        named = ", ".join(dict.fromkeys(f"{row.kind} in layer '{row.layer}'" for row in table.itertuples()))
         return f"The checks found: {named}. Read the other results with that in mind."

@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import inspect
-from base64 import b64encode
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
 from routelens import __version__
-from routelens.analyses.analysis import Analysis
 from routelens.analyses.result import Result
+from routelens.analyses.scales import share_axes
 from routelens.analyses.words import worded
-from routelens.csv_files import write_csv
-from routelens.drawing import AnyFigure, png_bytes
+from routelens.csv_files import FORMULA_STARTS, csv_bytes, write_csv
+from routelens.drawing import TINTS, AnyFigure
 from routelens.files import write_text
-from routelens.report.tokens import expert_colour
+from routelens.report import tables
+from routelens.report.answers import INTRODUCTIONS, OWN_RECOVERY, Answer
+from routelens.report.packing import packed, svg_address
 
 OWN_ENTROPY = "entropy_own"
-MOST_ROWS = 300  # of a table on the page
-DPI = 200
-PIXELS_PER_INCH = 125  # on the page
+# These analyses are drawn over all iteration counts, but their sentences are of the model's own count.
+AT_OWN_COUNT = {"entropy": OWN_ENTROPY, "recovery": OWN_RECOVERY}
+# The evidence for the three answers comes first.
+FIRST = ("evaluate", "intervene", "check", "recovery", "experts", "agreement", "entropy", "polarization", "measures")
+MOST_ROWS = 300  # of a table that the page shows; its download has them all
+PIXELS_PER_INCH = 125  # of a figure on the page
 COLLAPSED = "This run collapsed: it is hardly better than guessing, so what follows says little about routing."
 
 
 @dataclass(repr=False)
 class ModelReport:
+    """What a report holds about one model."""
+
     results: dict[str, Result]  # by the name of their files
+    answers: dict[str, Answer]  # by question
+    explorer: dict[str, Any] | None  # what the page's script draws
+    count: str  # the model's own iteration count, in words; blank if it has no routing
+    kind: str  # of its routed layers
     left_out: dict[str, str]  # each analysis that does not apply, and why
     notes: list[str]
     collapsed: bool
@@ -42,11 +51,12 @@ class ModelReport:
 
     @property
     def caption(self) -> str:
+        """The model and the data, in a line."""
         return next(iter(self.results.values())).caption
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """By the name of their CSV file."""
+        """Every table, by the name of its CSV file."""
         return {key: x for name, each in self.results.items() for key, x in {name: each.table, **each.details}.items()}
 
     @property
@@ -57,16 +67,40 @@ class ModelReport:
         }
         return [*self.notes, *(f"Left out: {', '.join(names)} ({why})." for why, names in reasons.items())]
 
+    def measured_at(self, key: str) -> str:
+        """Says which iteration counts the result of that name is of."""
+        result = self.results[key]
+        counts = sorted(filter(None, result.steps))
+        if len(counts) < 2 and (not counts or f"{counts[0]} iteration" in self.count):
+            return f"Measured at the model's own {self.count}."
+        swept = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
+        return f"Measured at {swept} iterations. The model's own count is {self.count}."
+
 
 @dataclass(repr=False)
 class Report:
-    """One offline page. A notebook shows it, and `save` writes it."""
+    """One page about one or more models, which needs no network. A notebook shows it, and `save` writes it.
 
-    surveys: dict[str, ModelReport]  # by the model's name
+    `surveys` holds each model's results by the model's name, as in `report.surveys["Network"].tables["entropy"]`.
+    """
+
+    surveys: dict[str, ModelReport]
     folders: tuple[str, ...] = ()  # where `write` puts each model's files, if not where it would
+
+    def __post_init__(self) -> None:
+        # Two checkpoints of one architecture describe themselves alike, so their tables and figures get their names.
+        for name, model in self.surveys.items() if len(self.surveys) > 1 else ():
+            for result in model.results.values():
+                is_named = result.caption.startswith((f"{name},", f"{name};", f"{name}:"))
+                result.describe(name, result.data, result.caption if is_named else f"{name}: {result.caption}")
 
     def __repr__(self) -> str:
         return f"<Report on {', '.join(self.surveys)}>"
+
+    @property
+    def answers(self) -> dict[str, dict[str, str]]:
+        """For each model, the sentence that answers each of the three opening questions."""
+        return {name: {key: x.sentence for key, x in model.answers.items()} for name, model in self.surveys.items()}
 
     @cached_property
     def findings(self) -> dict[str, dict[str, str]]:
@@ -75,21 +109,26 @@ class Report:
 
     @cached_property
     def figures(self) -> dict[str, dict[str, AnyFigure]]:
-        return {
-            name: {key: each.plot() for key, each in model.results.items() if each.has_figure and key != OWN_ENTROPY}
+        """For each model, the matplotlib figure of each analysis. Several models share their axes."""
+        figures = {
+            name: {key: each.plot() for key, each in _shown(model).items() if each.has_figure}
             for name, model in self.surveys.items()
         }
+        for key in {key for drawn in figures.values() for key in drawn} if len(figures) > 1 else ():
+            share_axes(drawn[key] for drawn in figures.values() if key in drawn)
+        return figures
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
         """One row for each model, at its own iteration count."""
         return pd.DataFrame(
-            {"model": name, "collapsed": survey.collapsed, **_headline(survey.tables)}
-            for name, survey in self.surveys.items()
+            {"model": name, "collapsed": model.collapsed, **tables.comparison_row(model.tables)}
+            for name, model in self.surveys.items()
         )
 
     @cached_property
     def html(self) -> str:
+        """The whole page."""
         templates = Environment(
             loader=PackageLoader("routelens.report"),
             autoescape=True,
@@ -97,33 +136,25 @@ class Report:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        templates.filters |= {
-            "cell": _cell,
-            "picture": _picture,
-            "about": _about,
-            "expert_colour": expert_colour,
-            "worded": worded,
-        }
-        histograms = {name: _histograms(survey.tables) for name, survey in self.surveys.items()}
-        counts = sorted({each["count"] for layers in histograms.values() for row in layers.values() for each in row})
-        sections = {key: each for model in self.surveys.values() for key, each in model.results.items()}
-        sections = {key: each for key, each in sections.items() if key not in ("findings", "evaluation", OWN_ENTROPY)}
-        page = templates.get_template("report.html")
-        return page.render(
+        templates.filters |= {"about": _about, "title_of": _title, "worded": worded, "for_its_kind": _for_its_kind}
+        templates.filters |= {"picture": _picture, "files": _files, "csv": _csv}
+        templates.filters |= {each.__name__: each for each in (tables.cell, tables.heading, tables.blocks)}
+        templates.globals |= {"most_rows": MOST_ROWS, "introductions": INTRODUCTIONS, "turned": tables.turned}
+        sections = {key: each for model in self.surveys.values() for key, each in _shown(model).items()}
+        places = {name: place for place, name in enumerate(FIRST)}
+        return templates.get_template("report.html").render(
             report=self,
-            sections=sections,
-            histograms=histograms,
-            counts=counts,
-            most_rows=MOST_ROWS,
+            sections=dict(sorted(sections.items(), key=lambda each: places.get(each[1].analysis.name, len(places)))),
+            settings={"colours": TINTS, "formulaStarts": FORMULA_STARTS},
             version=__version__,
         )
 
     def save(self, path: str | Path) -> Path:
-        """Write the page alone."""
+        """Write the page to `path`, and return that."""
         return write_text(Path(path), self.html)
 
     def write(self, folder: Path) -> None:
-        """The page, with each model's tables and figures beside it, or in a numbered folder if there are several."""
+        """Write the page to `folder`, with all tables and figures. Several models get a numbered folder each."""
         several = len(self.surveys) > 1
         places = self.folders or [f"model{number + 1}" if several else "" for number in range(len(self.surveys))]
         for place, (name, model) in zip(places, self.surveys.items(), strict=True):
@@ -137,70 +168,45 @@ class Report:
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and script apart from the notebook's.
         look = 'title="Routing report" style="width: 100%; height: 40em; border: 0"'
-        return f'<iframe {look} sandbox="allow-scripts" srcdoc="{escape(self.html)}"></iframe>'
+        return f'<iframe {look} sandbox="allow-scripts allow-downloads" srcdoc="{escape(self.html)}"></iframe>'
+
+
+def _shown(model: ModelReport) -> dict[str, Result]:
+    """The results that have a section of their own."""
+    return {key: each for key, each in model.results.items() if key not in AT_OWN_COUNT.values()}
 
 
 def _sentences(model: ModelReport) -> dict[str, str]:
     sentences = {"collapsed": COLLAPSED} if model.collapsed else {}
-    sentences |= {key: result.summary for key, result in model.results.items()}
-    if OWN_ENTROPY in sentences:  # the measure is of the model as it was trained, and not at the sweep's last count
-        sentences["entropy"] = sentences.pop(OWN_ENTROPY)
+    sentences |= {key: model.results.get(AT_OWN_COUNT.get(key, key), x).summary for key, x in _shown(model).items()}
     return {key: sentence for key, sentence in sentences.items() if sentence}
 
 
-def _headline(tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
-    row: dict[str, Any] = {}
-    if "evaluation" in tables:
-        row |= tables["evaluation"].iloc[0][["accuracy", "accuracy_low", "accuracy_high"]].to_dict()
-    if "findings" in tables:
-        row["faults"] = len(tables["findings"])
-    if "measures" in tables:
-        layers = tables["measures"]
-        row |= {"entropy": 1 - layers.t_score.mean(), "dyr": layers.dyr.mean(), "dead_rate": layers.dead_rate.mean()}
-    if "experts" in tables:
-        row |= tables["experts"].drop_duplicates("layer")[["imbalance", "dropped"]].mean().to_dict()
-    if "interventions" in tables:
-        for kind in ("uniform", "random") if "experts" in tables else ("uniform",):
-            runs = tables["interventions"].query("intervention == @kind").filter(["change", "loss_change", "flipped"])
-            row |= runs.head(1).mean().add_prefix(f"{kind}_").to_dict()
-    if "compositionality" in tables:
-        row["face_fall"] = tables["compositionality"].query("measure == 'score' and control == 'intact'").fall.iloc[0]
-    return row
+def _title(result: Result) -> str:
+    title = _for_its_kind(result.analysis.title or result.analysis.name, result)
+    return f"{title}, by {result.by}" if result.by else title
 
 
-def _histograms(tables: dict[str, pd.DataFrame]) -> dict[str, list[dict[str, Any]]]:
-    """For each layer and iteration count, the heights of the bars from 0 to 1, and the numbers shown with them."""
-    if not {"polarization", "entropy"} <= tables.keys():
-        return {}
-    table = tables["polarization"].merge(tables["entropy"], on=["layer", "iterations"])
-    return {
-        layer: [
-            {"count": count, "heights": _heights(bins["count"]), "row": bins.iloc[0]}
-            for count, bins in rows.groupby("iterations")
-        ]
-        for layer, rows in table.groupby("layer", sort=False)
-    }
+def _about(result: Result) -> str:
+    """The analysis's docstring, unless it has other words for this model."""
+    docstring = inspect.cleandoc(type(result.analysis).__doc__ or "")
+    return _for_its_kind(getattr(result.analysis, "about", "") or docstring, result)
 
 
-def _heights(counts: pd.Series) -> list[float]:
-    """Shares of the links on a logarithmic scale from 0.001% to 100%. A bin that holds any link stays visible."""
-    heights = 1 + np.log10(counts.clip(lower=1) / counts.sum()) / 5
-    return heights.clip(lower=0.015).where(counts > 0, 0).tolist()
-
-
-def _about(analysis: Analysis) -> str:
-    """Unless it says otherwise, its docstring less the first line, which the heading stands for."""
-    return getattr(analysis, "about", "") or inspect.cleandoc(type(analysis).__doc__ or "").split("\n\n", 1)[-1]
-
-
-def _cell(value: object) -> str:
-    if pd.isna(value):
-        return "–"
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value.is_integer() else f"{value:z.4f}"
-    return str(value)
+def _for_its_kind(text: str, result: Result) -> str:
+    """Some analyses are described for capsules, and serve experts and slots too."""
+    is_general = result.analysis.name in ("entropy", "measures", "polarization", "recovery")
+    return worded(text, result.analysis.layer_kind) if is_general else text
 
 
 def _picture(figure: AnyFigure) -> dict[str, Any]:
     width, height = (round(PIXELS_PER_INCH * side / figure.dpi) for side in figure.bbox.size)
-    return {"data": b64encode(png_bytes(figure, DPI)).decode(), "width": width, "height": height}
+    return {"address": svg_address(figure), "width": width, "height": height}
+
+
+def _csv(table: pd.DataFrame) -> str:
+    return packed(csv_bytes(table))
+
+
+def _files(result: Result) -> dict[str, str]:
+    return {name: _csv(table) for name, table in result.saved_tables().items()}

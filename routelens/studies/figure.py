@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
+from routelens.analyses.scales import widen
 from routelens.drawing import (
     COLUMN_WIDTH,
     PAGE_WIDTH,
@@ -23,7 +25,15 @@ from routelens.studies.results import StudyResults
 
 @figure_style()
 def plot_study(results: StudyResults, caption: str | None = None, *, figure: AnyFigure | None = None) -> AnyFigure:
-    """Filled dots are our means, with bars of one standard deviation. Hollow ones are the published values."""
+    """Draw a study, with a panel for each metric and a dot for each model under each variant and test.
+
+    - `results`: what `load_results` gives.
+    - `caption`: replaces the study's own.
+    - `figure`: a figure or subfigure of your own to draw on.
+
+    Returns the figure. Filled dots are means over seeds, with bars of one standard deviation. Hollow ones are
+    published values.
+    """
     summary, about = results.summary, results.about
     summary = summary.assign(line=(summary.variant + " " + summary.test).str.strip())
     if not summary.line.any():
@@ -42,7 +52,10 @@ def plot_study(results: StudyResults, caption: str | None = None, *, figure: Any
             axes.errorbar(dots["mean"], places, xerr=dots["std"], elinewidth=0.8, **look)
             axes.plot(pd.to_numeric(dots.published, errors="coerce"), places, markerfacecolor="none", **look)
         axes.set_xlabel(label.replace(", ", ",\n").replace(" on ", " on\n") if columns > 2 else label)
-        axes.hlines(np.arange(1, len(lines)) - 0.5, 0, 1, "0.9", lw=0.5, transform=axes.get_yaxis_transform())
+        widen(axes, "x", metric.rpartition(".")[2].partition("/")[0], percent="%" in label)
+        axes.xaxis.set_major_locator(MaxNLocator(4 if columns > 2 else 6, steps=[1, 2, 5, 10]))
+        for place in np.arange(1, len(lines)) - 0.5:
+            axes.axhline(place, color="0.9", lw=0.5)
     for unused in grid[len(metrics) :]:
         unused.set_visible(False)
     grid[0].set_yticks(range(len(lines)), map(literal, lines))
@@ -67,7 +80,7 @@ def _dot(index: int) -> dict[str, Any]:
 
 @figure_style()
 def plot_face_pair(pair: np.ndarray, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
-    """P1's Figure 1, from two images [2, row, column, channel]."""
+    """A face beside its swap, as in Figure 1 of Venkataraman et al., from two images [2, row, column, channel]."""
     figure = canvas(figure, COLUMN_WIDTH, 2.4)
     for axes, image, title in zip(figure.subplots(1, 2), pair, ("intact", "parts swapped"), strict=True):
         axes.imshow(image)

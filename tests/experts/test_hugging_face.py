@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -144,7 +145,8 @@ def test_the_report_colours_each_token(folder, tokenizer, tmp_path, monkeypatch)
     monkeypatch.setattr(routelens.Result, "has_figure", False)
     assert run_cli(*command("report", folder, tmp_path)) == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "Experts, by file" in page and not any(word in page for word in ("Parse tree", "parent ", "polarization"))
+    assert "Experts, by file" in page and not any(word in page for word in ("Parse tree", "a parent", "polarization"))
+    assert "predicts tokens hardly better than guessing" in page
     sync_api = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Chromium")
@@ -156,12 +158,24 @@ def test_the_report_colours_each_token(folder, tokenizer, tmp_path, monkeypatch)
         browser = driver.chromium.launch(executable_path=chromium)
         tab = browser.new_context(offline=True).new_page()
         tab.goto((tmp_path / "report.html").as_uri())
+        [title] = [each for each in tab.locator("[name=example] option").all_inner_texts() if "prose" in each]
+        tab.select_option("[name=example]", label=title)
         for layer, given in enumerate(calls):
-            tab.select_option(".tokens select", index=layer)
-            passage = tab.locator(".passage:visible").last
+            tab.select_option("[name=layer]", index=layer)
+            tab.wait_for_selector(".explorer[aria-busy=false]")
+            passage = tab.locator(".passage").first
             assert passage.text_content() == f"<s>{text}"
-            colours = "spans => spans.map(each => getComputedStyle(each).backgroundColor)"
-            key = tab.locator(".key:visible span")
-            experts = dict(zip(key.evaluate_all(colours), map(int, key.all_inner_texts()), strict=True))
-            assert [experts[each] for each in passage.locator("span").evaluate_all(colours)] == given.argmax(1).tolist()
+            hues = "(all, name) => all.map(each => `${getComputedStyle(each)[name].match(/[0-9]+/g).slice(0, 3)}`)"
+            key = tab.locator(".key button")
+            numbers = (int(each.split()[0]) for each in key.all_inner_texts())
+            experts = dict(zip(key.evaluate_all(hues, "borderLeftColor"), numbers, strict=True))
+            shown = passage.locator("span").evaluate_all(hues, "backgroundColor")
+            assert [experts[each] for each in shown] == given.argmax(1).tolist()
+        with tab.expect_download() as table:
+            tab.click("[name=csv]")
+        tokens = pd.read_csv(table.value.path()).token.tolist()
+        assert "'=" in tokens and "=" not in tokens
+        with tab.expect_download() as figure:
+            tab.click("[name=svg]")
+        assert "</span><script>" in "".join(ElementTree.parse(figure.value.path()).getroot().itertext())
         assert tab.evaluate("self.ran") is None

@@ -71,10 +71,14 @@ def test_an_autoencoder_is_judged_by_its_output():
     assert table.output_change.tolist() == pytest.approx([0, ((0.5**2 + 2 * 0.75**2) / 3) ** 0.5], abs=1e-4)
 
 
-def test_the_report_draws_masks_and_no_parse_tree():
-    report = routelens.build_report(SlotAutoencoder(), scenes())
-    said = report.findings["SlotAutoencoder"]
-    assert "3.0 of 3 slots are the strongest" in said["slots"] and "one slot for each token" in said["entropy"]
-    assert "the output changes by" in said["interventions"] and "parse" not in report.html.lower().split("base64")[0]
+def test_the_report_puts_the_tokens_on_the_image_and_draws_no_parse_tree():
+    report = routelens.build_report(SlotAutoencoder(class_token=True), scenes())
+    [model], [answers] = report.surveys.values(), report.answers.values()
+    [view] = model.explorer["examples"][0]["layers"]
+    assert view["numbers"] == list(range(1, 33))
+    middles = [[(row + 0.5) / 4, (column + 0.5) / 8] for row in range(4) for column in range(8)]
+    np.testing.assert_allclose(view["places"], middles, atol=0.03)
+    assert answers["Does this model need its routing?"].startswith("Cannot tell without labels: at 2 iterations")
+    assert "parse_tree" not in model.results and not model.left_out.keys() & {"parse-tree", "mean-tree"}
     with pytest.raises(routelens.NotApplicable, match="routelens slots"):
         routelens.parse_tree(nn.Sequential(SoftMoE(), nn.Flatten()), scenes()[0])

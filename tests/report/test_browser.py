@@ -1,10 +1,16 @@
 """The page in headless Chromium, offline."""
 
+import io
 import os
+import re
 import shutil
+import subprocess
+from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from torch import nn
 
 import routelens
@@ -15,7 +21,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 
 LAYER = "<script>self['ran']=1</script>"
-FILE = '"><img src=x onerror="self[\'ran\']=1"><script>$x_$.pt'
+FILE = '="><img src=x onerror="self[\'ran\']=1"><script>$x_$模型.pt'
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -32,8 +38,8 @@ class Renamed(nn.Module):
 @pytest.fixture(scope="module")
 def report(checkpoint):
     network, data = routelens.load(checkpoint), routelens.load_data("sample")
-    batches, reference = (routelens.Batches(data, rows=np.arange(start, start + 12)) for start in (0, 12))
-    return build_report({FILE: Renamed(network), "plain": network}, batches, reference, iters="1,3,8", caption=FILE)
+    batches, reference = (routelens.Batches(data, 10, rows) for rows in (np.arange(24), np.arange(24, 30)))
+    return build_report({FILE: Renamed(network), "plain": network}, batches, reference, iters="1,3,40")
 
 
 @pytest.fixture(scope="module")
@@ -53,37 +59,102 @@ def page(browser, report, tmp_path):
         page.on("console", lambda message: troubles.append(message.text))
         page.on("request", lambda request: request.url == address or troubles.append(request.url))
         page.goto(address)
+        settled(page)
         yield page
     assert troubles == []
 
 
-def test_findings_come_first_and_every_figure_shows(page, report):
-    assert page.locator("h2").first.inner_text() == "Findings"
-    assert report.findings["plain"]["interventions"] in page.inner_text("#findings")
-    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 14
-    assert min(widths) > 500
+def settled(page):
+    playwright.expect(page.locator(".explorer:not([aria-busy=false])")).to_have_count(0, timeout=60_000)
+
+
+def downloaded(page, button):
+    with page.expect_download() as download:
+        button.press("Enter")
+    return download.value.suggested_filename, download.value.path().read_bytes()
+
+
+def test_the_answers_come_first_and_lead_to_each_models_own_evidence(page, report):
+    assert page.locator("h2").first.inner_text() == "Answers"
+    assert all(each in page.inner_text("#answers") for each in report.answers["plain"].values())
+    targets = page.locator(".answer a").evaluate_all("links => links.map(link => link.hash)")
+    assert [page.inner_text(f"{each} h3") for each in targets] == [FILE, FILE, "plain", "plain"]
     assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert len(widths) == 14 and min(widths) > 300
 
 
-def test_the_slider_steps_through_the_iteration_counts(page, report):
-    entropy = report.surveys["plain"].tables["entropy"].set_index("iterations").entropy
-    shapes = set()
-    for key, count in [("Home", 1), ("ArrowRight", 3), ("ArrowRight", 8)]:
-        page.press("#slider", key)
-        shown = page.locator(".layer figure:visible")
-        assert (page.inner_text("#count"), shown.count()) == (str(count), 2)
-        assert f"Entropy {entropy[count]:.3f}" in shown.last.inner_text()
-        shapes.add(shown.last.locator(".bars").get_attribute("d"))
-    assert len(shapes) == 3
+def test_the_explorer_shows_the_links_beside_the_usual_ones_on_an_absolute_scale(page, checkpoint):
+    model, data = routelens.load(checkpoint), routelens.load_data("sample")
+    explorer, opacities = page.locator("#explorer-2"), {}
+    assert explorer.locator("output").inner_text() == "3 (its own)"
+    explorer.locator("[name=example]").press("ArrowDown")
+    row = int(re.match(r"image (\d+)", explorer.locator("[name=example]").input_value())[1])
+    others = [each for each in range(24) if data.labels[each] == data.labels[row] and each != row]
+    assert row and others
+    for key, count in [("Home", 1), ("ArrowRight", 3), ("End", 40)]:
+        explorer.locator("[name=count]").press(key)
+        settled(page)
+        with torch.no_grad(), routelens.rerouted(model, iterations=count), routelens.capture(model) as trace:
+            model(torch.from_numpy(data.images[[row, *others]]))
+        links = trace["classes"].links[-1]
+        for panel, expected in enumerate([links[0], links[1:].mean(0)]):
+            marks = explorer.locator(".panels svg").nth(panel).locator("path")
+            opacities[count] = marks.evaluate_all("all => all.map(each => +each.getAttribute('fill-opacity'))")
+            np.testing.assert_allclose(opacities[count], (expected.amax(-1) - 0.1) / 0.9, atol=0.005)
+    assert max(opacities[1]) == 0 and np.mean(opacities[3]) < 0.05 and max(opacities[40]) > 0.3
+
+    table = pd.read_csv(io.BytesIO(downloaded(page, explorer.locator("[name=csv]"))[1]))
+    sure = (links[0].amax(-1) > 0.5).numpy()
+    assert table.parent[sure].tolist() == [data.classes[each] for each in links[0].argmax(-1)[sure]]
+    explorer.locator(".panels svg").first.press("End")
+    assert explorer.locator(".readout").inner_text().startswith(f"Child 287. Strongest links: {table.link[287]:.3f} to")
+    name = table.parent[sure].iloc[0]
+    explorer.locator(".key button", has_text=name).press("Enter")
+    assert explorer.locator(".panels svg").first.locator("path[stroke]").count() >= (table.parent[sure] == name).sum()
+
+
+def test_every_figure_and_table_downloads(page, report):
+    files = {}
+    for button in page.locator("#explorer-1 .downloads button, [id$='-1'] [data-file], #comparison button").all():
+        page.wait_for_timeout(120)  # Chromium drops downloads beyond ten a second
+        name, files[button.inner_text()] = downloaded(page, button)
+        assert re.fullmatch(r"\w[\w.-]*", name)
+    tables = report.surveys[FILE].tables.keys() - {"findings", "entropy_own"}
+    assert {name[:-4] for name in files if name.endswith(".csv")} == tables | {"comparison", "explorer"}
+    assert {name[:-4] for name in files if name.endswith(".svg")} == report.figures[FILE].keys() | {"explorer"}
+    for name, content in files.items():
+        if name.endswith(".svg"):
+            root = ElementTree.fromstring(content)
+            assert root.findall(".//{*}path") and not root.findall(".//{*}script")
+            assert "$x_$模型.pt" in "".join(root.itertext())
+        elif len(table := pd.read_csv(io.BytesIO(content))):
+            assert table.model[0] == f"'{FILE}"
+            if name[:-4] in tables:
+                numbers = report.surveys[FILE].tables[name[:-4]].select_dtypes("number").reset_index(drop=True)
+                pd.testing.assert_frame_equal(table[numbers.columns], numbers, check_dtype=False)
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
+def test_the_print_holds_every_column_of_every_table(page, tmp_path):
+    page.pdf(path=tmp_path / "report.pdf", format="A4")
+    text = subprocess.check_output(["pdftotext", "-raw", tmp_path / "report.pdf", "-"], encoding="utf-8")
+    rows = page.locator("tr").evaluate_all("rows => rows.map(row => row.textContent)")
+
+    def letters(words):
+        return re.sub(r"[^!-~]", "", words)  # the machine may have no font for Chinese
+
+    assert len(rows) > 80 and [row for row in rows if letters(row) not in letters(text)] == []
+    assert "Links in this image" in text and "Iterations:" not in text
+    assert page.locator("details[open]").count() < page.locator("details").count()
 
 
 def test_names_stay_text(page):
     assert FILE in page.title()
-    assert page.locator("#findings h3").first.inner_text() == FILE
-    assert LAYER in page.inner_text("#findings")
-    assert LAYER in page.inner_text("#iterations")
-    assert page.evaluate("[document.scripts.length, self.ran]") == [1, None]
+    assert page.locator("#answers h3").first.inner_text() == FILE
+    assert page.locator("[name=layer]").first.input_value() == LAYER
+    assert LAYER in page.inner_text("#explorer-1 .finding")
+    assert page.evaluate("[document.scripts.length, self.ran]") == [3, None]
 
 
 @pytest.mark.parametrize("width", [360, 1280])
@@ -98,6 +169,7 @@ def test_it_works_inside_a_notebook_cell(browser, report):
         page = context.new_page()
         page.set_content(report._repr_html_() + "<p id='next'>the next cell</p>")
         cell = page.frame_locator("iframe")
-        cell.locator("#slider").press("Home")
-        assert cell.locator("#count").inner_text() == "1"
+        cell.locator("[name=count]").first.press("Home")
+        playwright.expect(cell.locator("output").first).to_have_text("1", timeout=60_000)
+        assert downloaded(page, cell.locator("#comparison button"))[1].startswith(b"model,")
         assert page.inner_text("body").strip() == "the next cell"

@@ -86,14 +86,16 @@ def test_the_demo_ends_in_the_report(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(demo.MODELS["ckpt"], "epochs", 1)
     monkeypatch.setitem(demo.MODELS, "scenes", demo.MODELS["scenes"] | {"steps": 2, "validation": 0.001})
     assert run_cli("demo", "--out", tmp_path, "--device", "cpu") == 0
-    assert capsys.readouterr().out.splitlines()[-1] == f"Wrote {tmp_path / 'report.html'}"
+    printed = capsys.readouterr()
+    assert f"Wrote {tmp_path / 'report.html'}" in printed.out.splitlines()
+    assert printed.out.count("Does this model need its routing?") == 2 and "entropy" not in printed.out + printed.err
     for name in ("polarization", "entropy", "agreement", "interventions", "measures"):
         assert all((tmp_path / f"{name}.{kind}").stat().st_size for kind in ("csv", "png", "pdf"))
     assert pd.read_csv(tmp_path / "comparison.csv").model.tolist() == ["capsnet-small", "scene-caps"]
     assert all((tmp_path / "scenes" / name).exists() for name in ("recovery.csv", "parse_tree.png"))
     assert pd.read_csv(tmp_path / "entropy.csv").iterations.tolist() == list(range(1, 11))
     accuracy = routelens.load(tmp_path / "ckpt.pt").info["history"][-1]["accuracy"]
-    assert f"Accuracy is {accuracy:.1%}" in (tmp_path / "report.html").read_text()
+    assert f"it gets {accuracy:.1%} of" in (tmp_path / "report.html").read_text()
 
 
 def test_a_saved_trace_gives_what_needs_no_model(checkpoint, tmp_path):
@@ -120,7 +122,8 @@ def test_swapped_faces_get_their_test_and_their_trees(tmp_path):
     [derived] = result.results["parse_tree"].parts.values()
     titles = ["the first face tested (a.png)", "the same face, swapped"]
     assert [(tree.title, tree.label) for tree in derived.trees] == [(title, "1") for title in titles]
-    assert "Swapping the parts of 3 faces" in report.html
+    assert [each["title"] for each in result.explorer["examples"][:2]] == titles
+    assert "3 faces" in report.html
 
 
 def test_a_collapsed_run_is_the_first_finding(checkpoint, tmp_path):
@@ -130,4 +133,5 @@ def test_a_collapsed_run_is_the_first_finding(checkpoint, tmp_path):
     report = build_report({"live": model, "saved": record(model, batches, tmp_path / "t.npz", 2)}, batches, iters=2)
     assert [next(iter(each)) for each in report.findings.values()] == ["collapsed", "collapsed"]
     assert report.comparison.collapsed.all()
-    assert report.html.index("This run collapsed") < report.html.index("The checks found")
+    assert report.answers["live"]["Does this model need its routing?"].startswith("Cannot tell")
+    assert report.html.index("This run collapsed") < report.html.index('id="explorer"')

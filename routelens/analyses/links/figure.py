@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from routelens.analyses.expert_maps import draw_maps, size_of_maps
 from routelens.analyses.links.no_classes import OUTCOMES, outcome_of
@@ -34,7 +35,7 @@ def _sizes(table: pd.DataFrame) -> list[tuple[float, float] | None]:
     rows, removals = _replacements(table), _removals(table, "not_finite")
     layers, kinds = rows.layer.nunique(), rows.intervention.nunique()
     legend = 0.06 * layers * (1 + (rows.layer.str.len().max() > 17))
-    points = COLUMN_WIDTH, 1.1 + kinds * (0.2 + 0.06 * layers) + legend
+    points = COLUMN_WIDTH, 1.2 + kinds * (0.2 + 0.06 * layers) + legend
     return [points if kinds > 1 or removals.empty else None, None if removals.empty else size_of_maps({"": removals})]
 
 
@@ -65,6 +66,7 @@ def _measure(table: pd.DataFrame) -> tuple[str, float, str]:
 def _points(table: pd.DataFrame, figure: AnyFigure, order: tuple[str, ...]) -> None:
     layers, (column, factor, label) = table.layer.nunique(), _measure(table)
     kinds = [kind for kind in ("identity", *order) if kind in set(table.intervention)]
+    small = 1 if column == "change" else 0.01
     widths = (3, 2) if "flipped" in table else (1,)
     left, *others = figure.subplots(1, len(widths), sharey=True, width_ratios=widths, squeeze=False).flat
     for index, (layer, rows) in enumerate(table.groupby("layer", sort=False)):
@@ -82,8 +84,18 @@ def _points(table: pd.DataFrame, figure: AnyFigure, order: tuple[str, ...]) -> N
         for place in range(0, len(kinds), 2):
             axes.axhspan(place - 0.5, place + 0.5, color="0.95", linewidth=0, zorder=-1)
     left.set_yticks(np.arange(len(kinds)), ["uniform,\nmatched" if kind == "matched" else kind for kind in kinds])
-    left.set(xlabel=label, ylabel="links", ylim=(len(kinds) - 0.5, -0.5))
+    left.set(xlabel=f"{label}\nlogarithmic beyond ±{small:g}", ylabel="links", ylim=(len(kinds) - 0.5, -0.5))
+    _spread_out(left, small)
     for right in others:
-        top = max(1.0, 100 * table.flipped.max())
-        right.set(xlabel="predictions\nflipped (%)", xlim=(-0.08 * top, 1.1 * top))
+        _spread_out(right, 1)
+        right.set(xlabel="predictions\nflipped (%)", xlim=(-0.15, None))
     layer_legend(figure, left)
+
+
+def _spread_out(axes: Axes, small: float) -> None:
+    """Linear up to `small` and logarithmic beyond, so that one large effect does not squash all the others."""
+    axes.set_xscale("symlog", linthresh=small, linscale=0.8, subs=[2, 5])
+    axes.update_datalim([(-small, 0), (small, 0)], updatey=False)
+    axes.autoscale_view(scaley=False)
+    axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}".replace("-", "−"))
+    axes.tick_params("x", labelsize="x-small")

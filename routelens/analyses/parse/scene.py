@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import to_rgba
+from matplotlib.colors import to_rgb, to_rgba
 
 from routelens.data.scenes import POSE
-from routelens.drawing import AnyFigure, colour, literal
+from routelens.drawing import TINTS, AnyFigure, literal
 
 MOST_ITERATIONS = 4  # panels; of a longer run, the first few and the last are drawn
 PANEL = 1.75  # inches
 KIND_MARKERS, LEVEL_MARKERS = "os^DvP", "os"
-# Grey is for parts without a parent, so the palette's own grey is replaced.
-EIGHTH_COLOUR = "#7E2F8E"
 SCENE_KEY = (
     "Small shape: a part of that kind, with its direction, in the colour of its likeliest parent, or white for none. "
     "Line: a link, as strong as it is dark. Lettered: a parent, at the mean place of its children."
@@ -73,7 +71,7 @@ def _draw_panel(axes: Axes, scene: SceneParse, levels: list[np.ndarray], reach: 
     for level, (links, names) in enumerate(zip(levels, scene.names, strict=False)):
         links = links / np.maximum(links.sum(1, keepdims=True), 1) * shown[:, None]
         chosen = likeliest_parents(links)
-        inks = [_colour(output) if level == 0 else "0.25" for output in range(len(names))]
+        inks = [TINTS[output % len(TINTS)] if level == 0 else "0.25" for output in range(len(names))]
         if level == 0:
             _draw_parts(axes, scene.parts, [inks[each] if each >= 0 else "w" for each in chosen], reach)
         # Squared weights keep a parent among its own children, however many faint links it has besides.
@@ -93,7 +91,8 @@ def _draw_panel(axes: Axes, scene: SceneParse, levels: list[np.ndarray], reach: 
             }
             axes.plot(*places[output], LEVEL_MARKERS[level % 2], zorder=4 + 2 * level, **look)
             (x, y), name = places[output], literal(names[output])
-            axes.text(x, y, name, ha="center", va="center_baseline", size=6, color="w", zorder=5 + 2 * level)
+            ink = "k" if sum(to_rgb(inks[output])) > 1.9 else "w"
+            axes.text(x, y, name, ha="center", va="center_baseline", size=6, color=ink, zorder=5 + 2 * level)
 
 
 def likeliest_parents(links: np.ndarray) -> np.ndarray:
@@ -109,7 +108,3 @@ def _draw_parts(axes: Axes, parts: np.ndarray, inks: list[str], reach: float) ->
         axes.plot(*np.stack([place, tip], 1), color="0.2", lw=0.6, zorder=2)
         marker = KIND_MARKERS[part[POSE:].argmax()]
         axes.plot(*place, marker, color=ink, markeredgecolor="0.2", mew=0.5, markersize=4.5, zorder=3)
-
-
-def _colour(output: int) -> str:
-    return EIGHTH_COLOUR if output % 8 == 7 else colour(output)

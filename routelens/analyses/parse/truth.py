@@ -26,7 +26,7 @@ def true_parents(batch: CapturedBatch) -> dict[str, Tensor]:
             found[name] = given[key] if is_map(given[key], layer) else given[key].reshape(layer.links[-1].shape[:-1])
             outputs = layer.links[-1].shape[-1]
             if layer.kind != "slots" and (highest := int(found[name].max())) >= outputs:
-                raise NotApplicable(f"{key} names the output {highest}, but layer {name} has only 0..{outputs - 1}")
+                raise NotApplicable(f"{key} names the output {highest}, but layer {name!r} has only 0..{outputs - 1}")
         elif key != PARENTS:
             raise _misfit(key, given[key], {name: layer})
     if not found and PARENTS in given:
@@ -65,5 +65,5 @@ def _fits(parents: Tensor, layer: LayerTrace) -> bool:
 
 
 def _misfit(key: str, parents: Tensor, layers: dict[str, LayerTrace]) -> NotApplicable:
-    wanted = " or ".join(f"{list(layer.links[-1].shape[:-1])} for layer {name}" for name, layer in layers.items())
+    wanted = " or ".join(f"{list(layer.links[-1].shape[:-1])} for layer {name!r}" for name, layer in layers.items())
     return NotApplicable(f"{key} has shape {list(parents.shape)}, but needs one value for each input: {wanted}")

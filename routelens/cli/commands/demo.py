@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,16 @@ MODELS: dict[str, dict[str, Any]] = {
     "ckpt": {"arch": "capsnet-small", "data": "sample", "epochs": 10},
     "scenes": {"arch": "scene-caps", "data": "scenes", "router": "leave-one-out", "epochs": 1},
 }
+PLAN = (
+    "This demo trains two capsule networks, and tests each on examples that it was not trained on. To see whether one "
+    "needs its routing, it is tested again with routing switched off: each child then sends the same share to every "
+    "parent."
+)
+TASKS = {
+    "ckpt": "to name the piece of clothing in a picture, on 2,400 Fashion-MNIST images.",
+    "scenes": "to say which objects are in a scene of loose parts, on 64,000 generated scenes. Each part is a child, "
+    "and the object that it belongs to is its true parent. The model is never told the true parents.",
+}
 
 
 @click.command("demo")
@@ -20,13 +31,18 @@ MODELS: dict[str, dict[str, Any]] = {
 @seed_option
 def command(out: Path, overwrite: bool, device: str, seed: int) -> None:
     """Train a small CapsNet on bundled images and a model of scenes, and compare their routing."""
-    from routelens.cli.reporting import open_report, publish
+    from routelens.cli.reporting import open_report, publish, wrapped
+    from routelens.report.answers import INTRODUCTIONS
     from routelens.report.page import Report
     from routelens.training.train import train
 
     output, reports = Output.claimed(out, overwrite=overwrite), {}
+    logging.getLogger("routelens").setLevel(logging.ERROR)  # the histories are saved, and the notes are on the page
+    output.say(f"{wrapped(INTRODUCTIONS['capsules'])}\n\n{wrapped(PLAN)}\n")
     for name, settings in MODELS.items():
+        output.say(wrapped(f"Training {settings['arch']} {TASKS[name]}", others="  "))
         train(checkpoint := out / f"{name}.pt", device=device, overwrite=overwrite, seed=seed, **settings)
-        output.say(f"Wrote {checkpoint}\n")
+        output.say(f"Wrote {checkpoint}")
         reports[settings["arch"]] = open_report(model=str(checkpoint), device=device, seed=seed)
-    publish(Report(reports, folders=("", "scenes")), output)
+    publish(Report(reports, folders=("", "scenes")), output, brief=True)
+    output.say("Open it in a browser to see the evidence, and to explore the routing of single examples.")

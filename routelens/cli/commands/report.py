@@ -12,7 +12,9 @@ from routelens.cli.output import Output
 @click.argument("more_models", nargs=-1, metavar="[MORE CHECKPOINTS]")
 @iters_option(shown="1..10")
 @by_option
-@click.option("--image", "files", type=Path, multiple=True, help="Draw this file's parse tree. May be repeated.")
+@click.option(
+    "--image", "files", type=Path, multiple=True, help="An image to explore, with its parse tree. May be repeated."
+)
 @click.option(
     "--swapped",
     type=FOLDER,
@@ -20,9 +22,9 @@ from routelens.cli.output import Output
 )
 @click.option("--face-class", help="Its name or number.", show_default="the class that holds these faces")
 def command(out: Path, as_json: bool, overwrite: bool, more_models: tuple[str, ...], **options: Any) -> None:
-    """All that applies, on one page. `--model a.pt b.pt` compares checkpoints.
+    """Run every analysis that applies, and put the results on one page.
 
-    It reads 1,000 images unless --limit says otherwise.
+    `--model a.pt b.pt` compares checkpoints. It reads 1,000 images unless --limit says otherwise.
     """
     from routelens.cli.reporting import open_report, publish
     from routelens.cli.subject import by_short_name
