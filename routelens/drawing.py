@@ -119,7 +119,9 @@ def literal(text: object) -> str:
 
 @cache
 def _characters(family: str) -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_manager.findfont(font_manager.FontProperties([family]))).get_charmap())
+    return frozenset(
+        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family]))).get_charmap()
+    )
 
 
 @cache

@@ -59,10 +59,10 @@ def test_the_rand_index_is_that_of_counting_pairs():
 @pytest.mark.parametrize(
     ("key", "parents", "message"),
     [
-        ("parents", torch.zeros(1, 4), r"has shape \[1, 4\], but .* \[1, 5\] for layer layer"),
+        ("parents", torch.zeros(1, 4), r"has shape \[1, 4\], but .* \[1, 5\] for layer 'layer'"),
         ("parents/layer", torch.zeros(1, 5, 3), r"has shape \[1, 5, 3\]"),
         ("parents/other", torch.zeros(1, 5), "no routed layer 'other'"),
-        ("parents", torch.full((1, 5), 3), "names the output 3, but layer layer has only 0..2"),
+        ("parents", torch.full((1, 5), 3), "names the output 3, but layer 'layer' has only 0..2"),
         ("parents", torch.full((1, 5), 0.5), "whole numbers"),
         ("labels", torch.zeros(1), "no true parents"),
     ],
