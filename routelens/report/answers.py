@@ -75,7 +75,7 @@ class Guessing(Analysis):
 
     def unlearned(self, results: Mapping[str, Result], collapsed: bool) -> str:
         """Why the model seems not to have learned its task, or nothing."""
-        if "evaluation" in results and len(np.unique(truth := np.concatenate(self.truth or [[]]))) > 1:
+        if "evaluation" in results and self.truth and len(np.unique(truth := np.concatenate(self.truth))) > 1:
             accuracy = results["evaluation"].table.accuracy.iloc[-1]
             if has_collapsed(accuracy, truth):
                 return f"the model gets only {accuracy:.1%} of the examples right, which is hardly better than guessing"

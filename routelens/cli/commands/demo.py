@@ -1,4 +1,5 @@
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,9 @@ def command(out: Path, overwrite: bool, device: str, seed: int) -> None:
     from routelens.training.train import train
 
     output, reports = Output.claimed(out, overwrite=overwrite), {}
-    logging.getLogger("routelens").setLevel(logging.ERROR)  # the histories are saved, and the notes are on the page
+    log = logging.getLogger("routelens")
+    click.get_current_context().call_on_close(partial(log.setLevel, log.level))
+    log.setLevel(logging.ERROR)  # the histories are saved, and the notes are on the page
     output.say(f"{wrapped(INTRODUCTIONS['capsules'])}\n\n{wrapped(PLAN)}\n")
     for name, settings in MODELS.items():
         output.say(wrapped(f"Training {settings['arch']} {TASKS[name]}", others="  "))
