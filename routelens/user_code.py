@@ -1,6 +1,8 @@
 """Users' Python files: plugins and models. They run only when a user names them."""
 
 import ast
+import atexit
+import gc
 import hashlib
 import os
 import site
@@ -25,6 +27,7 @@ INSTALLED = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)  # code that is no
 
 def import_file(path: Path) -> ModuleType:
     """Run a Python file afresh. It may import from beside it, from the current folder, or from its package."""
+    atexit.unregister(gc.freeze)  # the command line's quick exit would not flush the files that this code leaves open
     path = path.resolve()
     root = path.parent
     while root != root.parent and (root.parent / "__init__.py").exists():

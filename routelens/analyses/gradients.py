@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from typing import Self
 
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from routelens.analyses.analysis import Analysis, register_analysis
-from routelens.analyses.sums import SumsByLayer
 from routelens.capture.adapter import LINKS, OUTPUTS, Adapter
 from routelens.capture.captured import CapturedBatch
+from routelens.devices import in_float64
 from routelens.errors import NotApplicable
 from routelens.models.wrapping import named_modules
 
@@ -31,7 +33,8 @@ class Gradients(Analysis):
 
     def __init__(self, first: int | None = None) -> None:
         """`first` limits the number of examples, since a backward pass costs more than the other analyses."""
-        self.left, self.layers = first, SumsByLayer()
+        self.left, self.examples = first, Counter[str]()
+        self.sums: dict[str, list[Tensor]] = {}  # for each layer, the summed gradient of each of its weights
 
     def start(self, model: Adapter, iterations: int | None) -> None:
         model.live()
@@ -50,22 +53,34 @@ class Gradients(Analysis):
             raise NotApplicable("no gradient flows from the model's scores to the weights of a routed layer")
         found = dict(zip(map(id, every), torch.autograd.grad(loss, every, materialize_grads=True), strict=True))
         for name, each in weights.items():
-            gradients = {str(place): found[id(weight)] for place, weight in enumerate(each)}
-            self.layers[name].add(examples=len(data), **gradients)
+            self._add(name, [found[id(weight)] for weight in each], len(data))
+
+    def _add(self, layer: str, gradients: list[Tensor], examples: int) -> None:
+        """The sums are as large as the weights, so they are kept in float32 and added to in place."""
+        if layer not in self.sums:
+            self.sums[layer] = [torch.zeros_like(each, dtype=torch.float32) for each in gradients]
+        for total, gradient in zip(self.sums[layer], gradients, strict=True):
+            total += gradient
+        self.examples[layer] += examples
 
     def merge(self, other: Self) -> None:
-        self.layers.merge(other.layers)
+        for name, sums in other.sums.items():
+            self._add(name, sums, other.examples[name])
 
     def table(self) -> pd.DataFrame:
-        norms = {
-            name: nn.utils.get_total_norm([x for key, x in sums.items() if key != "examples"]) / sums["examples"]
-            for name, sums in self.layers.items()
-        }
-        return pd.DataFrame({"layer": name, "gradient": float(norm)} for name, norm in norms.items())
+        return pd.DataFrame(
+            {"layer": name, "gradient": _norm(sums) / self.examples[name]} for name, sums in self.sums.items()
+        )
 
     def summary(self, table: pd.DataFrame) -> str:
         least = table.loc[table.gradient.fillna(0).idxmin()]
         return f"The smallest gradient is {least.gradient:.2g}, in layer '{least.layer}'."
+
+
+def _norm(tensors: list[Tensor]) -> float:
+    """In float64, where the square of a vanishing gradient is not 0, and in pieces, to spare memory."""
+    pieces = (piece for each in tensors for piece in each.flatten().split(2**20))
+    return math.hypot(*(float(in_float64(piece).norm()) for piece in pieces))
 
 
 def _weights_of(model: nn.Module, layer: str) -> list[nn.Parameter]:

@@ -1,5 +1,7 @@
 """The `routelens` command. Each module of `commands` adds to it, and imports torch only once it runs."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -48,6 +50,8 @@ class _ToStandardError(logging.Handler):
 def main(args: list[str] | None = None) -> NoReturn:
     """Exit with 0 when done, 1 for findings or a failed job, and 2 for bad usage or input."""
     keep_freed_memory()
+    if args is None:  # the process is ours, and need not spend half a second collecting torch's objects as it ends
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no λ
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("routelens")

@@ -1,6 +1,5 @@
 """Checkpoints: tensors and plain values only, so that opening one never runs code."""
 
-import io
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -45,11 +44,13 @@ def save(model: nn.Module, path: str | Path, **extra: Any) -> None:
         "weights": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
         **extra,
     }
-    # Through memory, so that a full disk is an OSError and not an assertion in torch's zip writer.
-    buffer = io.BytesIO()
-    torch.save(contents, buffer)
     with replacing(Path(path), durable=True) as file:
-        file.write(buffer.getbuffer())
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # after a full disk or Ctrl-C, torch's zip writer fails an assertion as it closes
+            if isinstance(error.__context__, OSError | KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
 
 def _routing_now(model: Network) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Capsules(NamedTuple):
 
 @dataclass
 class NetworkOutput:
-    """All that one forward pass gives."""
+    """What `Network.run` returns: the class scores, and the result of each routed layer by its name."""
 
     scores: Tensor  # [batch, classes]
     routed: dict[str, RoutingResult] = field(default_factory=dict)
@@ -46,9 +46,10 @@ class ResidualCapsules(nn.Module):
 
 
 class Network(nn.Module):
-    """Calling it on images gives class scores: capsule lengths if `scores_are_lengths`, else logits.
+    """A built-in model: it prepares the images, runs an unrouted stem and the routed stages, and reads out scores.
 
-    A CNN is a network with no routed stage.
+    Calling it on images gives class scores `[batch, classes]`. They are capsule lengths if `scores_are_lengths`, and
+    otherwise logits. A CNN is a network with no routed stage.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class Network(nn.Module):
         return self.run(images).scores
 
     def run(self, images: Tensor, labels: Tensor | None = None) -> NetworkOutput:
-        """With `labels`, a model that has a decoder also reports its reconstruction error."""
+        """A forward pass that also returns each layer's routing and, given `labels`, the decoder's error."""
         state, routed = self.stem(self.prepare(images)), {}
         for name in self.stage_names:
             stage = getattr(self, name)
@@ -96,13 +97,14 @@ class Network(nn.Module):
                 routed.update({f"{name}.{part}": result for part, result in parts.items()})
             else:
                 state = routed[name] = stage(state.outputs, state.activations)
-        outcome = NetworkOutput(self.read_scores(state, routed), routed)
+        output = NetworkOutput(self.read_scores(state, routed), routed)
         if self.decoder is not None and labels is not None:
-            class_poses = outcome.routed[self.stage_names[-1]].outputs
-            outcome.reconstruction_error = self.decoder(class_poses, labels, self.prepare.pixels(images))
-        return outcome
+            class_poses = output.routed[self.stage_names[-1]].outputs
+            output.reconstruction_error = self.decoder(class_poses, labels, self.prepare.pixels(images))
+        return output
 
     def read_scores(self, last: Any, routed: dict[str, RoutingResult]) -> Tensor:
+        """The class scores, from the last stage. A subclass may read the results of all the `routed` layers."""
         return self.readout(last)
 
 

@@ -13,7 +13,7 @@ from routelens.routing.maths import best_position, length, squash
 
 
 class AsCapsules(nn.Module):
-    """Reads channels as capsules, type by type. `flat` makes each type at each position a type of its own."""
+    """Reads channels as capsules, type by type. With `flat`, the result has no position axes."""
 
     def __init__(self, dim: int, *, squashed: bool = False, flat: bool = False) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from routelens.data.batches import Batches
-from routelens.data.dataset import Dataset, at_most
+from routelens.data.dataset import at_most
 from routelens.errors import JobError
 from routelens.models import Network
 from routelens.progress import track
@@ -23,6 +23,7 @@ from routelens.training.step import Stepper
 log = logging.getLogger("routelens")
 CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
 SAVE_EVERY = 30.0  # seconds
+TEST_BATCH = 64
 
 MoreColumns = Callable[[Network, Rows], dict[str, float]]
 
@@ -38,7 +39,7 @@ class Loop:
         self.history: list[dict[str, float]] = self.model.info.setdefault("history", [])
         self.saved_at = -math.inf
         # Gradients and saturation need the same few examples at every row, which the rest of a row does not.
-        few = Batches(self._tested(), rows=at_most(scored.rows, min(EXAMPLES, self.settings.record_limit or EXAMPLES)))
+        few = self._test_batches(min(EXAMPLES, self.settings.record_limit or EXAMPLES))
         self.monitor = Monitor(self.model, few, analyses="gradients") if self.model.is_routed else None
 
     def run(self, resume_from: dict[str, Any] | None) -> None:
@@ -66,8 +67,11 @@ class Loop:
     def _parents(self) -> list[dict[str, torch.Tensor]]:
         return self.monitor.parents if self.monitor else []
 
-    def _tested(self) -> Dataset:
-        return self.model.task.tested_on(self.scored.dataset, self.settings.test_rotate, self.settings.test_shift)
+    def _test_batches(self, limit: int | None) -> Batches:
+        """They are no larger than the training batches, which may have been made small to fit in memory."""
+        settings = self.settings
+        tested = self.model.task.tested_on(self.scored.dataset, settings.test_rotate, settings.test_shift)
+        return Batches(tested, min(settings.batch_size, TEST_BATCH), at_most(self.scored.rows, limit))
 
     def _record_and_save(self, recording: bool) -> None:
         tensors = [self.totals, *self.model.state_dict().values()]
@@ -92,8 +96,9 @@ class Loop:
     def _record(self) -> bool:
         """Add a row to the history. False if the model's test loss is not finite."""
         settings = self.settings
-        rows = at_most(self.scored.rows, settings.record_limit if self.step < self.schedule.steps else None)
-        measured = self.rows.measure(self.model, Batches(self._tested(), rows=rows))
+        self.model.zero_grad()  # the gradients have been applied, and take as much memory as the weights
+        limit = settings.record_limit if self.step < self.schedule.steps else None
+        measured = self.rows.measure(self.model, self._test_batches(limit))
         if not math.isfinite(measured["loss"]):
             return False
         steps_since = self.step - (self.history[-1]["step"] if self.history else 0)

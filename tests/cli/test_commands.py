@@ -136,3 +136,10 @@ def test_any_text_gives_sound_counts_or_a_refusal(text):
 def test_names_in_a_csv_never_become_formulas(tmp_path):
     write_csv(pd.DataFrame({"layer": ["=1+1", "a"], "value": [-1, 2]}), tmp_path / "t.csv")
     assert (tmp_path / "t.csv").read_text() == "layer,value\n'=1+1,-1\na,2\n"
+
+
+def test_a_file_that_a_plugin_leaves_open_is_written_when_the_process_ends(tmp_path):
+    (tmp_path / "plugin.py").write_text("class Log:\n    file = open('log', 'wb')\n    file.write(b'kept')")
+    arguments = [sys.executable, "-m", "routelens", "no-such-analysis", "--plugin", "plugin.py"]
+    subprocess.run(arguments, cwd=tmp_path, capture_output=True)
+    assert (tmp_path / "log").read_bytes() == b"kept"

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import routelens
 from routelens.files import sole_writer
-from routelens.models import ARCHITECTURES
+from routelens.models import ARCHITECTURES, Network
 from routelens.routing import ROUTERS
 from routelens.training.step import Stepper
 
@@ -64,6 +64,13 @@ def test_the_history_has_each_layers_measures_and_the_four_shares(tmp_path):
     assert history["entropy/classes"].between(0.9, 1).all() and history["dead/classes"].between(0, 1).all()
     figures = {f"m.{name}.{ending}" for name in ("history", "agreement") for ending in ("png", "pdf")}
     assert {path.name for path in tmp_path.iterdir()} == {"m.pt", "m.history.csv", *figures}
+
+
+def test_no_batch_of_the_history_is_larger_than_those_of_training(tmp_path, monkeypatch):
+    sizes, run = set(), Network.run
+    monkeypatch.setattr(Network, "run", lambda self, images, *more: sizes.add(len(images)) or run(self, images, *more))
+    routelens.train(tmp_path / "ckpt.pt", arch="capsnet-small", steps=1, batch_size=8, validation=0.02, device="cpu")
+    assert max(sizes) == 8
 
 
 def test_the_entropy_loss_lowers_the_entropy(tmp_path):

@@ -32,6 +32,8 @@ def attacked(
         for count in sorted({1, steps}):
             tried, way, size = inputs, first_way, radius * min(PGD_PATH / count, 1)
             for step in range(count):
+                if not withstood.any():  # no further step could change the result
+                    break
                 tried = (tried + size * way).clamp(inputs - radius, inputs + radius).clamp(low, high)
                 way, right = look(tried, uphill=step + 1 < count)
                 worst = torch.where(withstood.view(-1, *[1] * (inputs.ndim - 1)), tried, worst)
