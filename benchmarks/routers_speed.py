@@ -28,7 +28,7 @@ from routelens.training.setup import complete, new_model, split_data
 from routelens.training.step import LONG_RUN_FROM, Stepper
 
 CPU = torch.device("cpu")
-# Inputs, outputs and dim. The kernels were tuned on the first alone.
+# Inputs, outputs and dim. The third, fifth and sixth played no part in tuning the kernels.
 LAYERS = [(12, 12, 16), (16, 32, 16), (8, 8, 16), (32, 16, 16), (13, 7, 12), (24, 6, 4), (1152, 10, 16)]
 ELEMENTS = 2**22
 
