@@ -38,8 +38,8 @@ def patches(images: Tensor) -> Tensor:
 
 def _without_plain_border(images: Tensor) -> Tensor:
     """The filters give 0 on one colour, and most of an image of tiles is grey."""
-    differs = (images != images[..., :1, :1]).flatten(0, 1).numpy().any(0)
-    rows, columns = (np.flatnonzero(differs.any(axis)) for axis in (1, 0))
+    differs = (images != images[..., :1, :1]).flatten(0, 1).numpy()
+    rows, columns = (np.flatnonzero(differs.any((0, axis))) for axis in (2, 1))
     if not len(rows):
         return images
     return images[..., max(rows[0] - 2, 0) : rows[-1] + 3, max(columns[0] - 2, 0) : columns[-1] + 3]
