@@ -33,9 +33,13 @@ TASKS = {
 def command(out: Path, overwrite: bool, device: str, seed: int) -> None:
     """Train a small CapsNet on bundled images and a model of scenes, and compare their routing."""
     from routelens.cli.reporting import open_report, publish, wrapped
+    from routelens.devices import or_on_cpu
     from routelens.report.answers import INTRODUCTIONS
-    from routelens.report.page import Report
+    from routelens.report.page import ModelReport, Report
     from routelens.training.train import train
+
+    def report_of(checkpoint: Path, device: str) -> ModelReport:
+        return open_report(model=str(checkpoint), device=device, seed=seed)
 
     output, reports = Output.claimed(out, overwrite=overwrite), {}
     log = logging.getLogger("routelens")
@@ -46,6 +50,6 @@ def command(out: Path, overwrite: bool, device: str, seed: int) -> None:
         output.say(wrapped(f"Training {settings['arch']} {TASKS[name]}", others="  "))
         train(checkpoint := out / f"{name}.pt", device=device, overwrite=overwrite, seed=seed, **settings)
         output.say(f"Wrote {checkpoint}")
-        reports[settings["arch"]] = open_report(model=str(checkpoint), device=device, seed=seed)
+        reports[settings["arch"]] = or_on_cpu(partial(report_of, checkpoint), device)
     publish(Report(reports, folders=("", "scenes")), output, brief=True)
     output.say("Open it in a browser to see the evidence, and to explore the routing of single examples.")
