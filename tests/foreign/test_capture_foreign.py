@@ -164,6 +164,20 @@ def test_our_layers_and_others_together_come_in_running_order():
     assert list(captured(Mixed(), torch.randn(3, N, N))) == ["first", "ours", "last"]
 
 
+def test_a_factor_made_from_guarded_lengths_is_not_taken_for_the_links():
+    def route(self, u):
+        lengths = u.square().sum(-1).clamp_min(1e-12).sqrt()
+        factors, logits, self.seen = lengths / (1 + lengths), torch.zeros(u.shape[:3]), []
+        for _ in range(3):
+            self.seen.append(links := logits.softmax(2))
+            outputs = routelens.squash(((links * factors)[..., None] * u).sum(1))
+            logits = logits + (u * outputs[:, None]).sum(-1)
+        return outputs
+
+    model = changed(styles.Plain, route=route)()
+    assert_true_links(captured(model, torch.randn(3, N, N)), model)
+
+
 @pytest.mark.parametrize("router", ["dynamic", "em", "sda"])
 def test_a_model_that_calls_route(router):
     def route(self, u):

@@ -66,6 +66,8 @@ def _share_flags(nodes: Nodes, node: Node, inherited: int) -> int:
     if name in NORMALISERS or divisor_of(nodes, node):
         return SHARES | NORMALISED
     if not inherited:
+        if name in ops.CLAMPS and _is_squared_length(nodes, nodes[node.operands[0]]):
+            return 0  # It only guards a square root, as in x.square().sum(-1).clamp_min(eps).sqrt().
         by_indices = name == "getitem" and len(node.operands) > 2  # scores[rows, chosen]
         by_rank = name in ops.MASKINGS and any(nodes[x].is_mask and nodes[x].flags & WEIGHTS for x in node.operands)
         return SHARES if name in POSITIVE or name in PICKS or by_indices or by_rank else 0
@@ -125,6 +127,10 @@ def squared(node: Node) -> int | None:
         return node.operands[0]
     twice = node.name in ops.PRODUCTS and len(node.operands) == 2 and len(set(node.operands)) == 1
     return node.operands[0] if twice else None
+
+
+def _is_squared_length(nodes: Nodes, node: Node) -> bool:
+    return node.reduces and squared(nodes[node.operands[0]]) is not None
 
 
 def source_of(nodes: Nodes, index: int) -> int | None:
