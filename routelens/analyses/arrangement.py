@@ -72,7 +72,8 @@ class Arrangement(Analysis):
                 verdict = f"is clearly above both baselines, as is every layer from {start} up to it"
                 verdict = verdict.partition(",")[0] if start == best.layer else verdict
             score = _in_words(best, "(95% interval {:.2f} to {:.2f})")
-            lines += [f"{model}: its best layer on other images, {best.layer}, scores {score}. That {verdict}."]
+            lines += [f"{model}: its best layer, {best.layer}, scores {score}. That {verdict}."]
+        lines += ["A model's best layer is chosen on images that were set aside, and not on those that are scored."]
         caution = "The tiles are unlike any training image, so a low score need not mean that arrangement is ignored."
         return "\n".join([*lines, caution])
 
@@ -210,7 +211,7 @@ def plot_arrangement(table: pd.DataFrame, caption: str = "", *, figure: AnyFigur
             axes.set_xlabel("layer")
         if placement == PLACEMENTS[0]:
             axes.set_ylabel("pairs in which the right\narrangement scores higher")
-            axes.plot([], [], "o", color="0.25", ms=8, markerfacecolor="none", label="best layer on other images")
+            axes.plot([], [], "o", color="0.25", ms=8, markerfacecolor="none", label="best layer on set-aside images")
             figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     add_caption(figure, caption)
     return figure

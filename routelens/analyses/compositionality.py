@@ -39,6 +39,7 @@ from routelens.parts.provenance import face_label
 from routelens.parts.statistics import compare
 
 CONTROL_LABELS = {"intact": "intact", "in_place": "in place", "donor": "donor", "blanked": "blanked"}
+LEAST_OF_CHANCE = 0.2  # share of an even score that the named class must get on intact faces
 FOR_EMBEDDINGS = "`routelens arrangement` tests a model that has no face class"
 
 
@@ -148,6 +149,8 @@ def score_faces(
         label = face_label(classes, face_class, found_in)
         if unnamed:
             _refuse_embedding(scores, label)
+        if face_class is not None and kind == "intact":
+            _refuse_wrong_class(scores, label, classes)
         measures = _measures(scores, label, live.scores_are_lengths)
         tables[kind] = rows[["output", "identity", "pairs"]].assign(kind=kind, **measures)
         if "entropy" in results:
@@ -166,6 +169,15 @@ def _refuse_embedding(scores: Tensor, label: int) -> None:
         raise InputError(
             f"the model's {scores.shape[1]} outputs look like an embedding, and not like scores with a face class: "
             f"{why}. {FOR_EMBEDDINGS}"
+        )
+
+
+def _refuse_wrong_class(scores: Tensor, label: int, classes: tuple[str, ...]) -> None:
+    means = scores.softmax(1).mean(0)
+    if means[label] * len(classes) < LEAST_OF_CHANCE:
+        raise InputError(
+            f"--face-class {classes[label]} is not the class of the intact images: its mean score on them is "
+            f"{float(means[label]):.3f}, and that of class {classes[int(means.argmax())]} is {float(means.max()):.3f}"
         )
 
 
@@ -212,6 +224,8 @@ def against_baselines(table: pd.DataFrame) -> str:
     if pd.isna(row.get("template_auroc")):
         return "The baselines need the faces of two people or more."
     blind = f"Knowing no parts, a template reaches {row.template_auroc:.2f} and local patches {row.patches_auroc:.2f}."
+    if max(row.template_auroc_high, row.patches_auroc_high) >= 1:
+        return f"{blind} No model can beat that, so these images give no evidence; try `routelens arrangement`."
     if row.auroc_low > max(0.5, row.template_auroc_high, row.patches_auroc_high):
         return f"{blind} The model is clearly above both; `routelens arrangement` rules out other cues too."
     return f"{blind} The model is not clearly above both, so this is no evidence that it sees how parts are arranged."
@@ -235,8 +249,12 @@ def plot_compositionality(table: pd.DataFrame, caption: str = "", *, figure: Any
     table = pd.DataFrame({"model": "model", "collapsed": False} | dict(table[table.measure == "score"]))
     groups = list(table.groupby("group" if "group" in table else "model", sort=False))
     figure = canvas(figure, PAGE_WIDTH, 2.9 + 0.07 * len(groups))
-    routed, unrouted, controls = figure.subplots(1, 3, width_ratios=(4, 1, 5))
-    unrouted.sharey(routed)
+    if any_routed := table.entropy.notna().any():
+        routed, unrouted, controls = figure.subplots(1, 3, width_ratios=(4, 1, 5))
+        unrouted.sharey(routed)
+    else:
+        unrouted, controls = figure.subplots(1, 2, width_ratios=(2, 5))
+        routed = unrouted
     control_place = table.control.map({name: place for place, name in enumerate(CONTROL_LABELS)})
     places = control_place + _spread(table.model, 0.85)
     intact = table[table.control == "intact"]
@@ -264,9 +282,9 @@ def plot_compositionality(table: pd.DataFrame, caption: str = "", *, figure: Any
         axes.axhline(level, color="0.7", linewidth=0.6, zorder=0)
     top = max(1.0, intact.entropy.fillna(0).max())
     routed.set(xlabel="routing entropy, summed over layers", xlim=(-0.05 * top, 1.05 * top))
-    routed.set_ylabel("fall in face score,\nintact to swapped (%)")
+    routed.set_ylabel("fall in the class's score,\nintact to swapped (%)")
     unrouted.set(xticks=[], xlim=(-1, 1), xlabel="no routing", visible=not cnn_places.empty)
-    unrouted.tick_params(labelleft=False)
+    unrouted.tick_params(labelleft=not any_routed)
     controls.set_xticks(range(len(CONTROL_LABELS)), list(CONTROL_LABELS.values()))
     controls.set(xlabel="control", ylabel="AUROC, control against swapped", xlim=(-0.5, 3.5))
     controls.set_ylim(top=1.02)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,14 +41,18 @@ swap_options = together(
 
 def print_summary(result: SwappedSet, out: Path, controls: bool, no_donor: str) -> None:
     """Print what was done, and the message `no_donor` if an image has no donor control."""
+    import pandas as pd
+
     from routelens.parts.layout import CONTACT_SHEET, FOLDERS, MANIFEST
 
     manifest = result.manifest
     swapped = manifest[manifest.status == "swapped"]
     reused = f" ({result.reused:,} were done by an earlier run)" if result.reused else ""
     click.echo(f"Swapped {len(swapped):,} of {len(manifest):,} images{reused}.")
-    for reason, count in Counter(reason.partition(":")[0] for reason in manifest.reason if reason).items():
-        click.echo(f"  skipped {count:,}: {reason}")
+    skipped = manifest[manifest.status != "swapped"]
+    reasons = [reason.partition(":")[0] or "marked so in the manifest" for reason in skipped.reason]
+    for reason, names in skipped.source.groupby(pd.Index(reasons, dtype=object), sort=False):
+        click.echo(f"  skipped {len(names):,}: {reason} ({names.iloc[0]}{', ...' * (len(names) > 1)})")
     faulty = manifest[manifest.skipped_boxes != ""]
     for row in faulty.head(MOST_SHOWN).itertuples():
         click.echo(f"  skipped in {row.source}, {row.skipped_boxes}")

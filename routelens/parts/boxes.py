@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -59,6 +59,15 @@ def read_boxes(path: Path, folder: Path, names: list[str]) -> dict[str, GivenBox
 def part_name(text: str) -> str:
     """One spelling of a part's name, without the spaces and colons that set pairs apart."""
     return re.sub(r"[\s\0:,._-]+", "_", unicodedata.normalize("NFKC", text).casefold()).strip("_")
+
+
+def respelled(listed: str, known: Collection[str]) -> str:
+    """A list of parts or pairs, spelled by `part_name`. A space separates two names, unless they make a known one."""
+
+    def spelled(text: re.Match[str]) -> str:
+        return part_name(text[0]) if part_name(text[0]) in known else " ".join(map(part_name, text[0].split()))
+
+    return re.sub("[^,:]+", spelled, listed)
 
 
 def _box(cells: list[str]) -> Box:

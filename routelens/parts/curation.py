@@ -48,6 +48,11 @@ class Curation:
         """The photos whose person was filled in or changed."""
         return {source: person for (source, _), person in self.cells.get("person", {}).items()}
 
+    def rejected(self) -> set[str]:
+        """The digests of the photos that were deleted, or marked as skipped."""
+        marked = {digest for (_, digest), status in self.cells.get("status", {}).items() if status != "swapped"}
+        return self.deleted_photos | marked
+
     def write(self, manifest: pd.DataFrame) -> pd.DataFrame:
         """Apply these changes to `manifest`, then write it and return it."""
         keys = list(zip(manifest.source.map(_as_read), manifest.sha256, strict=True))

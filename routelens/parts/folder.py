@@ -35,7 +35,7 @@ class SwappedSet:
     """What a run of `swap_faces` did."""
 
     manifest: pd.DataFrame
-    reused: int  # photos that an earlier run had finished
+    reused: int  # swapped photos that an earlier run had finished
     deleted: int  # rows that someone had deleted from the manifest, and that stay out
 
 
@@ -105,7 +105,9 @@ def swap_folder(
         curation = Curation(out, [result for _, result in earlier.values()])
         known = people | curation.people()
         photos = [Photo(name, known[name], boxes.get(name, GivenBoxes()) if boxes else None) for name in names]
-        donor_of = _donors(source, photos, donors, recipe, run) if recipe.controls else dict.fromkeys(names)
+        pool = _donor_pool(source, photos, donors, run) if recipe.controls else []
+        pool, folder = [donor for donor in pool if donor.digest not in curation.rejected()], source.resolve()
+        donor_of = {photo.name: choose_donor(pool, folder, photo, recipe) for photo in photos}
         stamps = {photo.name: _stamp(source, photo, donor_of[photo.name]) for photo in photos}
         done = {
             name: result
@@ -126,18 +128,16 @@ def swap_folder(
         manifest = curation.write(manifest_table(results, people))
         kept = [results[row] for row in manifest.index[manifest.status == "swapped"]]
         _write_contact_sheet(source, out, [result for result in kept if result.files])
-    return SwappedSet(manifest.reset_index(drop=True), len(names) - len(pending), len(results) - len(manifest))
+    reused = len({result.source for result in kept} - {photo.name for photo in pending})
+    return SwappedSet(manifest.reset_index(drop=True), reused, len(results) - len(manifest))
 
 
-def _donors(
-    source: Path, photos: list[Photo], donors: Path | None, recipe: Recipe, run: MethodMap
-) -> dict[str, Donor | None]:
+def _donor_pool(source: Path, photos: list[Photo], donors: Path | None, run: MethodMap) -> list[Donor]:
     candidates = [Photo(*each) for each in people_in(find_images(donors)).items()] if donors else photos
     pool = donor_pool(donors or source, candidates, run)
     if donors and not pool:
         raise InputError(f"no face was found among the donors in {donors}")
-    folder = source.resolve()
-    return {photo.name: choose_donor(pool, folder, photo, recipe) for photo in photos}
+    return pool
 
 
 def _refuse_overlap(source: Path, names: list[str], out: Path) -> None:
@@ -195,6 +195,7 @@ def _write_contact_sheet(source: Path, out: Path, swapped: list[PhotoResult]) ->
         return
     rows = (
         SheetRow(
+            name=result.source,
             before=read_image(source / result.source),
             face=result.face,
             landmarks=result.landmarks,

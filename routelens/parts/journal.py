@@ -11,6 +11,13 @@ from routelens.files import replacing
 from routelens.parts.photo import PhotoResult
 
 JOURNAL = ".swap-faces.jsonl"  # a line of settings, then a line for each photo
+SETTING_NAMES = {
+    "pairing": "choice of pairs",
+    "unlike": "setting of --unlike-pairs",
+    "blend": "setting of --blend",
+    "controls": "setting of --no-controls",
+    "image_format": "--format",
+}
 
 Entry = tuple[str, PhotoResult]  # a stamp of what the result was made from, and the result
 
@@ -30,7 +37,8 @@ def read_journal(out: Path, settings: dict[str, Any]) -> dict[str, Entry]:
     except ValueError:
         raise InputError(f"{out / JOURNAL} is damaged; give a new or empty --out") from None
     if changed := [key for key, value in json.loads(json.dumps(settings)).items() if earlier.get(key, False) != value]:
-        raise InputError(f"{out} holds a run with another {' and '.join(changed)}; give a new or empty --out")
+        differs = " and ".join(SETTING_NAMES.get(key, key) for key in changed)
+        raise InputError(f"{out} holds a run with another {differs}; repeat its options, or give a new or empty --out")
     entries = {}
     for line in lines:
         with suppress(ValueError):  # a line that was cut short; its photo is done again

@@ -17,7 +17,8 @@ from routelens.data.identity import stable_fraction
 from routelens.data.images import find_images, read_image, resize
 from routelens.errors import InputError, unknown
 from routelens.parts.boxes import part_name
-from routelens.parts.layout import FOLDERS, MANIFEST, counterpart
+from routelens.parts.contact_sheet import titled_grid
+from routelens.parts.layout import FOLDERS, MANIFEST, counterpart, file_digest
 from routelens.parts.manifest import boxes_in, read_swapped
 from routelens.parts.tiles import SIDE, Layout, lay_out
 from routelens.progress import track
@@ -68,6 +69,9 @@ class Stimuli:
         if not (names := find_images(other)):
             raise InputError(f"{other} holds no images")
         self.other_files = [other / names[row] for row in at_most(np.arange(len(names)), most)]
+        own = set(read_swapped(folder).sha256)
+        if same := next((path for path in self.other_files if file_digest(path) in own), None):
+            raise InputError(f"--other must hold other things, but {same} is one of the objects in {folder}")
 
     @property
     def description(self) -> str:
@@ -89,12 +93,13 @@ class Stimuli:
 
     def sheet(self) -> Image.Image:
         """A row for each of a few objects: intact, then right and wrong in place, then right and wrong when moved."""
-        rows = [
-            np.stack([self._framed(row), *np.concatenate(list(self._stimuli(row).values()))])
-            for row in self.scored.head(SHEET_ROWS).itertuples()
-        ]
-        cells = np.pad(np.stack(rows), [(0, 0), (0, 0), (2, 2), (2, 2), (0, 0)], constant_values=255)
-        return Image.fromarray(np.vstack([np.hstack(list(row)) for row in cells]))
+        rows = []
+        for row in self.scored.head(SHEET_ROWS).itertuples():
+            images = {"intact": self._framed(row)}
+            for placement, (right, wrong) in self._stimuli(row).items():
+                images |= {f"right, {placement}": right, f"wrong, {placement}": wrong}
+            rows.append({title: Image.fromarray(image) for title, image in images.items()})
+        return titled_grid(rows, SIDE)
 
     def _laid_out(self, objects: pd.DataFrame) -> pd.DataFrame:
         layouts: dict[int, Layout] = {}

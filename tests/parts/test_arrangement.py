@@ -76,6 +76,11 @@ def test_the_direction_and_the_best_layer_come_from_other_people(root, tmp_path)
     assert result.table.iloc[0][["images", "people"]].tolist() == [32, 8]
 
 
+def test_the_other_images_may_not_be_the_objects(root):
+    with pytest.raises(InputError, match="one of the objects"):
+        routelens.arrangement(Colours(), root / "swapped", root / "things")
+
+
 def test_the_batch_size_changes_nothing(root):
     tables = [
         routelens.arrangement(Colours(), root / "swapped", root / "other", limit=5, batch_size=n) for n in (3, 16)
@@ -175,6 +180,13 @@ def test_the_command(root, tmp_path, capsys):
 class RedOnTop(nn.Module):
     def forward(self, images):
         return torch.stack([images[:, 0, 40:60].mean((1, 2)), images[:, 0, 72:92].mean((1, 2))], 1)
+
+
+def test_a_class_that_the_intact_images_do_not_belong_to_is_refused(root):
+    model = nn.Sequential(RedOnTop(), nn.Linear(2, 2))
+    model[1].bias.data = torch.tensor([9.0, 0.0])
+    with pytest.raises(InputError, match="that of class 0 is 1"):
+        routelens.compositionality(model, root / "swapped", face_class=1, limit=4)
 
 
 def test_a_template_passes_the_swap_test_and_the_conclusion_says_so(root, tmp_path):

@@ -139,7 +139,8 @@ def test_curation_of_the_manifest_is_kept(rows, tmp_path, older):
     if older:
         (tmp_path / "out/.manifest-as-written.csv").unlink()
     for _ in range(2):
-        pd.testing.assert_frame_equal(swap(), table)
+        pd.testing.assert_frame_equal((again := swap()).drop(columns="donor"), table.drop(columns="donor"))
+        assert set(again.donor) == {"1.png", "sub/café.png"}
 
     # The deleted photo stays out under another name. A new photo comes in, even under the old name.
     (tmp_path / "things/0.png").rename(tmp_path / "things/9.png")
@@ -149,6 +150,10 @@ def test_curation_of_the_manifest_is_kept(rows, tmp_path, older):
     assert swap().index.tolist() == ["0.png", "1.png", "2.png", "sub/café.png"]
     (tmp_path / "out/manifest.csv").unlink()
     assert swap().status.tolist() == 5 * ["swapped"]
+
+
+def test_pairs_may_be_spelled_as_in_the_file(rows):
+    assert set(swap("--pairs", "Left Lamp: Grille").pairs) == {"left_lamp:grille"}
 
 
 def test_a_copy_of_a_photo_is_never_its_donor(rows, tmp_path):

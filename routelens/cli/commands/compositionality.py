@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from torch import nn
 
 HELD_OUT = {
-    "yes": "held-out faces",
-    "no": "faces, some of which it trained on",
-    "unknown": "faces, which it may have trained on",
+    "yes": "held-out images",
+    "no": "images, some of which it trained on",
+    "unknown": "images, which it may have trained on",
 }
 
 

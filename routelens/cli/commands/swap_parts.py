@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Interchange the parts of any object, given their boxes. It writes the same files as swap-faces."""
     from routelens.data.images import find_images
-    from routelens.parts.boxes import part_name, read_boxes
+    from routelens.parts.boxes import read_boxes, respelled
     from routelens.parts.folder import swap_folder
     from routelens.parts.pairing import Pairing, parse_pairs
     from routelens.parts.photo import Recipe
@@ -38,8 +38,8 @@ def command(
     if len(known) < 2:
         skipped = next((f"; in {name}, {each.skipped[0]}" for name, each in given.items() if each.skipped), "")
         raise click.UsageError(f"{boxes} has usable boxes for fewer than two parts{skipped}")
-    fixed = tuple((part_name(first), part_name(second)) for first, second in parse_pairs(pairs))
-    pairing = Pairing(tuple(map(part_name, parts.replace(",", " ").split())), pair_count, fixed, known)
+    fixed = parse_pairs(respelled(pairs, known))
+    pairing = Pairing(tuple(respelled(parts, known).replace(",", " ").split()), pair_count, fixed, known)
     recipe = Recipe(pairing, controls=not no_controls, **choices)
-    no_donor = "Some images have no donor control, since no other image was found with the same parts."
+    no_donor = "Some images have no donor control, since no other image has the same parts. Is a name misspelt?"
     print_summary(swap_folder(source, out, recipe, boxes=given, workers=workers), out, recipe.controls, no_donor)
