@@ -1,4 +1,4 @@
-"""CPU time of each command and public function, on 64 examples and on ten times its usual number.
+"""CPU time of each command and public function, on 64 examples and on a large number, mostly 6,000.
 
     python benchmarks/commands.py [COMMAND ...] [functions] [start-up]
 
@@ -6,7 +6,7 @@ The models are tiny, so that what routelens adds to their own work shows. "Passe
 model's forward passes over the same examples. "Growth" is the power of the size by which the time grows: 1 is linear,
 and less means that fixed costs, such as drawing, count. A command's row covers the function of the same name and its
 plot. All run in this process, so only the last rows include start-up. The table goes to standard output, as Markdown.
-`demo` is `train` and `report`, and `swap-faces` has a benchmark of its own.
+`demo` is `train` and `report`, and `swap-faces` has a benchmark of its own. The workers of `reproduce` are not counted.
 """
 
 import io
@@ -37,8 +37,9 @@ SMALL, LARGE, PHOTOS = 64, 6000, 640  # the bundled sample has 600 test images
 HERE = Path(__file__).resolve()
 OWN = f"{HERE.parents[1] / 'tests/two_layers.py'}:Net"
 MODELS = {"built-in": "built-in.pt", "own": OWN, "decoder": "decoder.pt", "scenes": "scenes.pt"}
+MODELS |= {"built-in, colour": "colour.pt", "own, colour": OWN}
 MODELS |= {"gate": f"{HERE}:Gate", "slots": f"{HERE}:Slots"}
-BOTH = ("built-in", "own")
+BOTH, IN_COLOUR = ("built-in", "own"), ("built-in, colour", "own, colour")
 ANALYSIS = "--model {model} --data {data} --limit {n} --out {out}"
 SWAPPED = "--model {model} --swapped swapped --limit {n} --out {out}"
 TRAIN = "--arch {arch} --data digits.npz --limit {n} --epochs 1 --record-limit 64 --validation 0.01 --out {out}.pt"
@@ -57,8 +58,8 @@ COMMANDS = {
     "recovery": (ANALYSIS, ["scenes"], LARGE),
     "experts": (ANALYSIS, ["gate"], LARGE),
     "slots": (ANALYSIS, ["slots"], LARGE),
-    "compositionality": (f"{SWAPPED} --face-class 0 --all-faces", BOTH, PHOTOS),
-    "arrangement": (f"{SWAPPED} --other photos{SMALL} --all-faces", BOTH, PHOTOS),
+    "compositionality": (f"{SWAPPED} --face-class 0 --all-faces", IN_COLOUR, PHOTOS),
+    "arrangement": (f"{SWAPPED} --other photos{SMALL} --all-faces", IN_COLOUR, PHOTOS),
     "train": (TRAIN, BOTH, LARGE),
     "swap-parts": ("--in photos{n} --boxes boxes{n}.csv --out {out} --workers 1", [""], PHOTOS),
     "score-routers": ("dynamic em --out {out}", [""], None),
@@ -104,6 +105,10 @@ class Slots(nn.Module):
         return slots
 
 
+def grey(images):
+    return images.mean(1, keepdim=True)
+
+
 def forward(model, batches):
     for inputs, _ in batches:
         model(inputs)
@@ -145,6 +150,8 @@ def prepare():
     small = {"arch": "capsnet-small", "size": 20, "data": "digits.npz", **brief}
     routelens.train("built-in.pt", keep_checkpoints=True, **small)
     routelens.train("decoder.pt", decoder=True, **small)
+    np.savez("colour.npz", images=images.repeat(3, 1), labels=labels)
+    routelens.train("colour.pt", **small | {"data": "colour.npz"})
     routelens.train("scenes.pt", arch="scene-caps", data="scenes", **brief)
     for n in (SMALL, PHOTOS):
         Path(f"photos{n}").mkdir()
@@ -163,7 +170,7 @@ def opened(kind):
 
 
 def data_of(kind):
-    return "scenes" if kind == "scenes" else "digits.npz"
+    return {"scenes": "scenes", "built-in, colour": "colour.npz"}.get(kind, "digits.npz")
 
 
 @cache
@@ -184,7 +191,7 @@ def cpu_seconds(work):
 def run_command(name, kind, n):
     arch = OWN if kind == "own" else "capsnet-small --size 20"
     options = COMMANDS[name][0].format(model=MODELS.get(kind), arch=arch, data=data_of(kind), n=n, out=next(OUTS))
-    options += " --input-size 28" * (kind == "own" and "--swapped" in options)
+    options += f" --model-arg classes=2 --input-size 28 --prepare {HERE}:grey" * (kind == "own, colour")
     return cpu_seconds(partial(cli.main, [name, *options.split()], standalone_mode=False))
 
 
