@@ -128,7 +128,9 @@ def _characters(family: str) -> frozenset[int]:
 def _say_that_a_font_is_missing() -> None:
     logging.getLogger("routelens").warning(
         "Some names have characters that the figures' fonts lack, so PNG and PDF files show boxes for them. "
-        "The report's page is not affected. Install a font such as WenQuanYi Micro Hei, or name one in figure_style."
+        "The report's page is not affected. Install a font such as WenQuanYi Micro Hei, and then delete matplotlib's "
+        "list of fonts in %s.",
+        mpl.get_cachedir(),
     )
 
 
@@ -186,9 +188,10 @@ def add_caption(figure: AnyFigure, caption: str) -> None:
 
 
 def _wrapped(caption: str, width: int) -> str:
-    """A long caption breaks at its semicolons first."""
-    clauses = caption.replace("; ", ";\n").splitlines() if len(caption) > width else [caption]
-    return "\n".join(textwrap.fill(clause, width) for clause in clauses)
+    """A long caption breaks at its semicolons, if that makes each line fit."""
+    clauses = caption.replace("; ", ";\n").splitlines()
+    fits = len(caption) > width >= max(map(len, clauses))
+    return "\n".join(clauses if fits else [textwrap.fill(line, width) for line in caption.splitlines()])
 
 
 def by_iterations(axes: Axes, table: pd.DataFrame, column: str) -> None:

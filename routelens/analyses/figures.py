@@ -123,6 +123,8 @@ def compare_in_words(analysis: Analysis, table: pd.DataFrame, by: str) -> str:
     what = f"{columns[0]} of {values.name}" if values.name else columns[0]
     if len(values) == 1:
         return f"There is only one group, {by} {values.index[0]}, where the {what} is {values.iloc[0]:.3f}."
+    if f"{values.min():z.3f}" == f"{values.max():z.3f}":
+        return f"The {what} is {values.max():z.3f} in all {len(values):,} groups."
     return (
         f"Among {len(values):,} groups, the {what} is lowest for {by} {values.idxmin()} ({values.min():.3f}) "
         f"and highest for {by} {values.idxmax()} ({values.max():.3f})."
@@ -167,6 +169,7 @@ def _compare(analysis: Analysis, table: pd.DataFrame, by: str | None, figure: An
                 scale = {"vmin": low, "vmax": high, "cmap": "viridis", "cbar_kws": {"label": label}}
                 seaborn.heatmap(cells, ax=axes, yticklabels=axes is row[0], **scale)
                 axes.set(xlabel=literal(by), ylabel="")
+                axes.tick_params("y", labelrotation=0)
             elif is_sweep:
                 seaborn.lineplot(
                     **look, **_hues("group", groups), x="iterations", y=column, marker="o", mew=0, errorbar=None

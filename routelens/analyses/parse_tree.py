@@ -258,7 +258,7 @@ def _layout(trees: Sequence[ParseTree]) -> tuple[float, int, float, float]:
     columns = max(4, *(leaves(tree.root) for tree in trees)) + 0.8
     depth = max(depth_of(tree.root) for tree in trees)
     unit = INCHES_PER_COLUMN * (1 if len(trees) == 1 else 0.83)
-    return columns, depth, unit * columns * len(trees), 0.3 + unit * (IMAGE + LEVEL * depth)
+    return columns, depth, unit * columns * len(trees), 0.45 + unit * (IMAGE + LEVEL * depth)
 
 
 @figure_style()

@@ -23,7 +23,7 @@ def widened(low: float, high: float, measure: str, percent: bool = False) -> tup
     It does not cross 0, nor pass the most that a share can be, unless the values do.
     """
     whole = 100 if percent else 1 if measure in SHARES else 0
-    span = max(high - low, LEAST_SPAN * max(abs(low), abs(high)), LEAST_SHARE * whole)
+    span = max(high - low, LEAST_SPAN * max(abs(low), abs(high)), LEAST_SHARE * whole) or LEAST_SHARE
     start = (low + high - span) / 2
     start = min(start, whole - span) if 0 < high <= 1.001 * whole else start
     start = max(start, 0) if low >= 0 else start

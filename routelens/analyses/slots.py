@@ -18,12 +18,11 @@ from routelens.capture.adapter import LINKS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
 from routelens.data.transforms import unit_range
-from routelens.drawing import COLOURS, AnyFigure, literal
+from routelens.drawing import TINTS, AnyFigure, as_rgb, literal
 from routelens.errors import InputError, NotApplicable, unknown
 from routelens.routing.maths import shares
 
-TINTS = (*COLOURS[:6], "#F0E442", "#5D3A9B")  # black and grey would not show on a faded image
-MOST_DRAWN = len(TINTS)
+MOST_DRAWN = 8
 OPACITY = 0.8  # of a mask that is 1
 INCHES = 0.68  # for each picture
 
@@ -75,7 +74,8 @@ class SlotMasks(Analysis):
             raise NotApplicable("slots are drawn on images [batch, channels, rows, columns], and the batches have none")
         for row, example in enumerate(batch.examples[: self.examples - len(self.images)].tolist()):
             masks = {name: self._masks(batch, name, links[row], images.shape[2:]) for name, links in layers.items()}
-            self.images[example] = MaskedImage(_pixels(images[row]), masks)
+            pixels = unit_range(images[row]).float().permute(1, 2, 0).numpy(force=True).copy()
+            self.images[example] = MaskedImage(as_rgb(pixels), masks)
 
     def _masks(self, batch: CapturedBatch, name: str, links: Tensor, size: torch.Size) -> np.ndarray:
         tokens = shares(links.flatten(0, -2))
@@ -165,14 +165,6 @@ def _grid_of(tokens: int, height: int, width: int) -> tuple[int, int]:
     """The largest grid with the image's proportions that the tokens can fill."""
     rows = max(1, math.isqrt(tokens * height // width))
     return rows, round(rows * width / height)
-
-
-def _pixels(image: Tensor) -> np.ndarray:
-    """An image as [row, column, 3] for drawing. One that was normalised for the model is stretched back to 0..1."""
-    image = unit_range(image).float()
-    if image.min() < 0 or image.max() > 1:
-        image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
-    return (image if len(image) == 3 else image.mean(0).expand(3, -1, -1)).permute(1, 2, 0).numpy(force=True).copy()
 
 
 def _rows(masks: np.ndarray) -> dict[str, np.ndarray]:

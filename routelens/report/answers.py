@@ -164,7 +164,11 @@ def _by_accuracy(rows: pd.DataFrame, kind: str, at: str, off: str) -> str:
 
 def _faulty(result: Result, at: str) -> str:
     if len(faults := result.table):
-        named = ", ".join(dict.fromkeys(f"{row.kind} in layer '{row.layer}'" for row in faults.itertuples()))
+        layers = {kind: rows.unique() for kind, rows in faults.layer.groupby(faults.kind, sort=False)}
+        where = {kind: f"layer '{x[0]}'" if len(x) == 1 else f"{len(x)} layers" for kind, x in layers.items()}
+        if list(where) == ["no-routing"]:
+            return f"Yes, unless it is meant as a baseline: {at} no routing takes place in {where['no-routing']}."
+        named = ", and ".join(f'the fault "{kind}" in {place}' for kind, place in where.items())
         return f"Yes: {at} the checks for common mistakes in routing code found {named}."
     if any(getattr(part, "cut_short", False) for part in result.parts.values()):
         return f"Cannot tell for sure: {at} no fault was found, but some of the checks could not be finished."

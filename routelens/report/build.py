@@ -109,7 +109,7 @@ def report_on(
     if not found:
         raise InputError(next(iter(results.left_out.values())))
     unsaid = {"recovery", *AT_OWN_COUNT.values(), *NOT_FOR[kind]}  # the answers speak of recovery
-    unsaid |= {name for name, each in groups.items() if each.name in unsaid}
+    unsaid |= {name for name, each in groups.items() if each.name in {*unsaid, *results.left_out}}
     left_out = {name: reason for name, reason in results.left_out.items() if name not in unsaid}
     by_file = {each.file_name: each for each in found}
     answers = answers_from(by_file, results.left_out, guessing, adapter.collapsed)

@@ -14,7 +14,7 @@ COLUMNS = ["kind", "layer", "source", "code", "message", "fix"]
 
 
 class Faults(Analysis):
-    """Faults in the routing.
+    """Is the routing code faulty?
 
     The model is run on its first 16 examples and checked for common mistakes in routing code, such as a softmax over
     the wrong axis, examples that affect each other, or links that never change. Passing does not prove the code right.

@@ -91,8 +91,10 @@ class Report:
         # Two checkpoints of one architecture describe themselves alike, so their tables and figures get their names.
         for name, model in self.surveys.items() if len(self.surveys) > 1 else ():
             for result in model.results.values():
-                is_named = result.caption.startswith((f"{name},", f"{name};", f"{name}:"))
-                result.describe(name, result.data, result.caption if is_named else f"{name}: {result.caption}")
+                is_named = f"{result.caption};".startswith((f"{name},", f"{name};", f"{name}:"))
+                result.describe(
+                    name, result.data, result.caption if is_named else f"{name}: {result.caption}".removesuffix(": ")
+                )
 
     def __repr__(self) -> str:
         return f"<Report on {', '.join(self.surveys)}>"

@@ -53,7 +53,7 @@ def plot_study(results: StudyResults, caption: str | None = None, *, figure: Any
             axes.plot(pd.to_numeric(dots.published, errors="coerce"), places, markerfacecolor="none", **look)
         axes.set_xlabel(label.replace(", ", ",\n").replace(" on ", " on\n") if columns > 2 else label)
         widen(axes, "x", metric.rpartition(".")[2].partition("/")[0], percent="%" in label)
-        axes.xaxis.set_major_locator(MaxNLocator(4 if columns > 2 else 6, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(5 if columns > 3 else 6, steps=[1, 2, 5, 10]))
         for place in np.arange(1, len(lines)) - 0.5:
             axes.axhline(place, color="0.9", lw=0.5)
     for unused in grid[len(metrics) :]:

@@ -51,6 +51,12 @@ def test_a_capsnets_children_lie_at_the_middles_of_their_receptive_fields(checkp
     np.testing.assert_allclose(28 * np.array(view["places"]), 2 * cells + 8.5, atol=1.5)
 
 
+def test_children_that_see_the_whole_image_are_given_no_place():
+    page = explored(untrained("face-caps2", size=40, classes=2), torch.rand(2, 1, 40, 40))
+    first, *_, last = page["examples"][0]["layers"]
+    assert (first["layout"], last["layout"]) == ("grid", "list")
+
+
 def test_a_scene_shows_its_true_parents_beside_the_mean_for_each_kind_of_part():
     data = routelens.load_data("scenes")
     rows = np.flatnonzero((data.labels == data.labels[0]).all(1))[:4]

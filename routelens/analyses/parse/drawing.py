@@ -47,7 +47,7 @@ class TreeDrawing:
         for y, names in self.layers.items():
             text = literal(textwrap.fill(f"layer {', '.join(names)}", 24))
             self.axes.text(-0.45, y + LEVEL / 2, text, rotation=90, ha="center", va="center", fontsize="small")
-        self.axes.set_title(literal(textwrap.fill(title, 52)))
+        self.axes.set_title(literal(textwrap.fill(title, int(7 * columns))))
         self.axes.set(xlim=(-0.8, columns - 0.8), ylim=(depth * LEVEL - 0.3, -IMAGE - 0.3), aspect="equal", anchor="N")
         self.axes.set_axis_off()
 

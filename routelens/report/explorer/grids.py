@@ -17,6 +17,7 @@ from routelens.data.batch import Batch
 BANDS = 16  # stripes across the image, and as many down it, that are disturbed one at a time
 MOST_LEADING = 5  # tokens before those of the image, such as a class token and four registers
 LEAST_FIT = 0.7  # the correlation between a grid and the children's measured places, below which it is not theirs
+LEAST_T = 5  # Student's t of that correlation, since a few children may fit a grid by chance
 
 
 @dataclass
@@ -108,7 +109,8 @@ def _best_grid(measured: np.ndarray, square: bool) -> Grid | None:
         pairs = list(zip(cells[known].T, measured[children][known].T, strict=True))
         if known.sum() < 4 or any(np.ptp(x) == 0 or np.ptp(y) < 1e-6 for x, y in pairs):
             continue
-        if (fit := min(abs(np.corrcoef(x, y)[0, 1]) for x, y in pairs)) > best_fit:
+        fit = min(abs(np.corrcoef(x, y)[0, 1]) for x, y in pairs)
+        if fit > best_fit and fit**2 * (known.sum() - 2) > LEAST_T**2 * (1 - fit**2):
             lines = [np.polyval(np.polyfit(x, y, 1), every) for (x, y), every in zip(pairs, cells.T, strict=True)]
             best, best_fit = Grid(len(measured), children, cells, np.stack(lines, 1).clip(0, 1)), fit
     return best

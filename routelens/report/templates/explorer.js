@@ -125,7 +125,7 @@ class Explorer {
     this.heading = `${capital(example.title)}, ${layer.name === "layer" ? "" : `layer ${layer.name}, `}${counted(this.count, "iteration")}`;
     this.part(".finding").textContent = [
       `${this.heading}: a ${words.child}'s strongest link is ${mean(this.own)} on average, where uniform is ${(1 / layer.parents.length).toFixed(2)}.`,
-      example.answer ? `With its own iteration count, the model answers ${example.answer}.` : "",
+      example.answer ? `With its own iteration count, the model answers “${example.answer}”.` : "",
       view.numbers.length < view.total ? `Only ${view.numbers.length.toLocaleString("en")} of the ${view.total.toLocaleString("en")} ${words.children} are shown.` : "",
       view.layout === "list" ? `These ${words.children} have no known place on the input, so they are shown in order.` : "",
       view.layout === "parts" ? "Each number is the kind of a part." : "",
@@ -202,8 +202,9 @@ class Explorer {
   }
 
   drawKey() {
-    const uniform = 1 / this.layer.parents.length, strongest = [...this.own, ...this.usual].map(links => links?.[0]?.parent).concat(this.only);
-    this.parents = [...new Set([...strongest, ...this.view.truth ?? []])].filter(parent => parent >= 0).sort((a, b) => a - b);
+    const uniform = 1 / this.layer.parents.length, isEven = links => links[0].link <= Math.min(links[1]?.link, uniform + 0.001);
+    const strongest = [...this.own, ...this.usual].filter(links => links?.length && !isEven(links)).map(links => links[0].parent);
+    this.parents = [...new Set([...strongest, this.only, ...this.view.truth ?? []])].filter(parent => parent >= 0).sort((a, b) => a - b);
     const ramp = make("i");
     ramp.style.background = `linear-gradient(to right, #fff, ${colourOf(0)})`;
     this.ends = [`uniform (${uniform.toFixed(2)})`, "certain (1)"];
@@ -219,7 +220,9 @@ class Explorer {
       });
       return button;
     });
-    this.part(".key").replaceChildren(`${capital(this.words.parent)}s, with how many ${this.words.children} prefer each. Choose one to outline those: `, ...buttons);
+    const {parent, child, children} = this.words;
+    const words = `${capital(parent)}s, with how many ${children} prefer each. Choose one to outline those: `;
+    this.part(".key").replaceChildren(buttons.length ? words : `No ${child} prefers one ${parent} to the others.`, ...buttons);
   }
 
   save(ending, content, type) {
