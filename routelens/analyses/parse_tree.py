@@ -96,9 +96,9 @@ class ParseTree:
         mean = sum(links) / len(links)
         doubt = " Most of their signal goes to other parents, so the tree says little." if mean < 0.5 else ""
         return (
-            f"In {subject}, {root['chosen_by']:,} of {root['inputs']:,} children link most strongly to the capsule of "
-            f"class {self.label}. The {len(links)} that add most to its score have a mean link of {mean:.2f}, where "
-            f"uniform is {1 / root['outputs']:.2f}.{doubt}"
+            f"In {subject}, the capsule of class {self.label} gets the strongest link of {root['chosen_by']:,} of "
+            f"{root['inputs']:,} children. Those drawn have a mean link of {mean:.2f}, where uniform is "
+            f"{1 / root['outputs']:.2f}.{doubt}"
         )
 
     def _repr_png_(self) -> bytes:

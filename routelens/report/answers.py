@@ -34,7 +34,7 @@ INTRODUCTIONS = {
     "(the experts). Routing is the choice of those experts. A gate makes it in one round, or iteration.",
 }
 OWN_RECOVERY = "recovery_own"
-LITTLE = 0.05  # a loss of accuracy that the interval must rule out, before routing is said to matter little
+LITTLE = 0.05  # the largest loss of accuracy that counts as small
 MOSTLY, HARDLY = 0.9, 0.1  # shares of the way from guessing to being always right
 
 
@@ -153,13 +153,15 @@ def _by_accuracy(rows: pd.DataFrame, kind: str, at: str, off: str) -> str:
         return f"Cannot tell from only {row.images:,.0f} examples: {measured}."
     if not hurts[kind]:
         return f"Hardly, if at all: {measured}" + (", a difference that could be chance." if row.change else ".")
+    if row.change >= -LITTLE:
+        return f"Only a little: {measured}."
     for control, words in [
         ("matched", "if the signals are then scaled back to their usual size"),
         ("frozen", "with the same average routing for every example"),
     ]:
         if kind == "uniform" and hurts.get(control) is False:
             return f"Perhaps not: {measured}, but {rows.accuracy[control]:.1%} {words}."
-    return f"{'Yes' if row.change < -LITTLE else 'A little'}: {measured}."
+    return f"Yes: {measured}."
 
 
 def _faulty(result: Result, at: str) -> str:

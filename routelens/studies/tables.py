@@ -37,8 +37,9 @@ def differences_as_words(differences: pd.DataFrame, about: dict[str, Any]) -> tu
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for line in differences.itertuples():
         label, names = about["metrics"][line.metric], {name: getattr(line, name) for name in ROW}
-        # A difference that its interval sets apart from 0 gets the digits that it needs to show.
-        form = f"+z.{_digits(label, pd.Series([line.difference] * bool(line.low * line.high > 0)), 1)}f"
+        # An interval that excludes 0 gets the digits that its nearer end needs to show that.
+        nearer = [min(abs(line.low), abs(line.high))] * bool(line.low * line.high > 0)
+        form = f"+z.{_digits(label, pd.Series(nearer), 1)}f"
         value, low, high = (format(number, form) for number in (line.difference, line.low, line.high))
         rows.setdefault(tuple(names.values()), names)[label] = f"{value} [{low}, {high}]" if line.seeds > 1 else value
     legend = f"Each row less {about['baseline']}: the mean over seeds, with its 95% interval if there are several."

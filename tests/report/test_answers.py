@@ -1,10 +1,11 @@
 """The three answers, on models for which the right answer is known."""
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
-from routelens.report.answers import FAULTY, NEEDED, RIGHT
+from routelens.report.answers import FAULTY, NEEDED, RIGHT, _by_accuracy
 from routelens.report.build import report_on
 
 
@@ -46,6 +47,16 @@ def test_a_model_that_needs_its_routing_and_finds_the_truth():
 def test_a_model_whose_votes_decide_alone_and_whose_links_are_wrong():
     said = answers(Sorter(pull=1), parents_moved=1)
     assert said[NEEDED].startswith("Hardly") and said[RIGHT].startswith("No: at 2 iterations, 0.0% of")
+
+
+@pytest.mark.parametrize(
+    ("uniform", "frozen", "verdict"),
+    [(0.03, 0, "No,"), (-0.005, 0, "Hardly"), (-0.02, 0, "Only a little"), (-0.3, 0, "Perhaps"), (-0.3, -0.3, "Yes")],
+)
+def test_the_verdict_follows_the_size_of_the_loss_and_the_control(uniform, frozen, verdict):
+    change = pd.Series({"uniform": uniform, "frozen": frozen})
+    rows = {"change": change, "change_low": change - 0.01, "change_high": change + 0.01, "accuracy": 0.9 + change}
+    assert _by_accuracy(pd.DataFrame(rows | {"accuracy_before": 0.9}), "uniform", "", "").startswith(verdict)
 
 
 def test_a_fault_is_named():

@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from routelens.studies.summary import differences, summarise
-from routelens.studies.tables import ROWS_ON_A_PAGE, latex
+from routelens.studies.tables import ROWS_ON_A_PAGE, differences_as_words, latex
 
 
 def table_of(values, tests=("",)):
@@ -28,6 +28,13 @@ def test_the_best_is_bold_under_each_test_and_small_numbers_keep_their_digits():
     assert re.findall(r"\\textbf\{(\S+)", text) == ["90.00", "45.00", "0.100", "0.050"]
     assert "0.00042 $" in text and "+0.0003 {[}" in text and "$-$10.00 {[}$-$10.00" in text and "e-0" not in text
     assert re.findall(r"\\label\{(.*)\}", text) == ["tab:my-study-1", "tab:my-study-1-differences"]
+
+
+def test_an_interval_that_excludes_zero_is_printed_so():
+    row = {"model": "a", "variant": "", "test": "", "metric": "m", "seeds": 3}
+    rows = pd.DataFrame([row | {"difference": -3e-4, "low": -5e-4, "high": -2.6e-5}])
+    table, _ = differences_as_words(rows, {"metrics": {"m": "entropy"}, "baseline": "b"})
+    assert table.entropy[0] == "-0.00030 [-0.00050, -0.00003]"
 
 
 def test_a_long_table_goes_on_in_further_ones():

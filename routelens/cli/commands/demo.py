@@ -25,6 +25,11 @@ TASKS = {
 }
 
 
+def _is_for_a_newcomer(record: logging.LogRecord) -> bool:
+    """Each epoch's numbers are in the saved history, and the analyses' notes are on the page. Warnings remain."""
+    return record.levelno > logging.INFO and record.funcName != "note"
+
+
 @click.command("demo")
 @out_option("routelens-demo")
 @click.option("--overwrite", is_flag=True, help="Replace checkpoints that are already in --out.")
@@ -43,8 +48,8 @@ def command(out: Path, overwrite: bool, device: str, seed: int) -> None:
 
     output, reports = Output.claimed(out, overwrite=overwrite), {}
     log = logging.getLogger("routelens")
-    click.get_current_context().call_on_close(partial(log.setLevel, log.level))
-    log.setLevel(logging.ERROR)  # the histories are saved, and the notes are on the page
+    log.addFilter(_is_for_a_newcomer)
+    click.get_current_context().call_on_close(partial(log.removeFilter, _is_for_a_newcomer))
     output.say(f"{wrapped(INTRODUCTIONS['capsules'])}\n\n{wrapped(PLAN)}\n")
     for name, settings in MODELS.items():
         output.say(wrapped(f"Training {settings['arch']} {TASKS[name]}", others="  "))
