@@ -82,6 +82,9 @@ def main(args: list[str] | None = None) -> NoReturn:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error):
             _stop("out of memory; try a smaller --batch-size, --size or --limit", 1)
         raise
+    finally:
+        if "triton" in sys.modules:  # it would list each of its objects that was left uncollected as a leak
+            atexit.unregister(gc.freeze)
 
 
 def _stop(message: str, status: int) -> NoReturn:

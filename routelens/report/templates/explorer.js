@@ -109,8 +109,10 @@ class Explorer {
     return {colour: colourOf(best.parent), strength: uniform < 1 ? Math.max(0, (best.link - uniform) / (1 - uniform)) : 1};
   }
 
+  // Links that tie, or that are all below uniform as for a part with no parent, are no preference.
   prefers(links, parent) {
-    return parent !== undefined && links?.[0]?.parent === parent && links[0].link > (links[1]?.link ?? 0);
+    const [best, second] = links ?? [];
+    return best !== undefined && best.parent === parent && best.link > (second?.link ?? 0) && best.link * this.layer.parents.length > 0.99;
   }
 
   nameOf(parent) {
@@ -202,8 +204,9 @@ class Explorer {
   }
 
   drawKey() {
-    const uniform = 1 / this.layer.parents.length, isEven = links => links[0].link <= Math.min(links[1]?.link, uniform + 0.001);
-    const strongest = [...this.own, ...this.usual].filter(links => links?.length && !isEven(links)).map(links => links[0].parent);
+    const uniform = 1 / this.layer.parents.length;
+    const isDrawn = links => links?.length && (links[0].link > uniform + 0.001 || this.prefers(links, links[0].parent));
+    const strongest = [...this.own, ...this.usual].filter(isDrawn).map(links => links[0].parent);
     this.parents = [...new Set([...strongest, this.only, ...this.view.truth ?? []])].filter(parent => parent >= 0).sort((a, b) => a - b);
     const ramp = make("i");
     ramp.style.background = `linear-gradient(to right, #fff, ${colourOf(0)})`;
