@@ -41,7 +41,8 @@ def notebook_of(text):
 
 def run(notebook, folder):
     """For each code cell, what it printed and the PNG that it drew. Either may be empty."""
-    NotebookClient(notebook, timeout=600).execute(cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    one_core = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    NotebookClient(notebook, timeout=600).execute(cwd=folder, env=one_core)
     results = []
     for cell in notebook.cells:
         if cell.cell_type == "code":
