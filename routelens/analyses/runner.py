@@ -49,6 +49,8 @@ def analyze(
     Returns `Results`, a dict that has a `Result` under each analysis's name.
     """
     instances = instances_of(analyses, options, seed)
+    for name in {name for each in (iters, by) if isinstance(each, Mapping) for name in each} - instances.keys():
+        raise unknown("analysis", name, instances)
     keys = {name: (by.get(name) or None) if isinstance(by, Mapping) else by for name in instances}
     adapter = adapter_for(model, seed, set(filter(None, keys.values())))
     runner = Runner(adapter, skip)

@@ -57,7 +57,7 @@ class LayerFeatures:
             raise InputError("the model's layers differ from one batch to the next; name some with --layer")
         for name, each in features.items():
             if not each.sum().isfinite():
-                raise NotFinite(f"the output of layer {name} is not finite")
+                raise NotFinite(f"the output of layer {name!r} is not finite")
         return {name: each.cpu() for name, each in features.items()}
 
     def _find_layers(self, batch: Batch) -> None:
@@ -74,7 +74,7 @@ class LayerFeatures:
         self._run(batch, note)
         for name in self.asked if self.batch_axes or self.asked else [OUTPUT]:
             if name not in self.batch_axes:
-                raise InputError(f"the layer {name} gave no tensor with a row for each image")
+                raise InputError(f"the layer {name!r} gave no tensor with a row for each image")
 
     def _run(self, batch: Batch, take: Callable[[str, str, Any], None]) -> None:
         calls = Counter[str]()

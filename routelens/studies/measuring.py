@@ -26,7 +26,9 @@ def measure(model: Network, scored: Rows, measurement: Measurement, seed: int) -
     analyses: dict[str, Any] = {each.analysis: each.analysis for each in metrics.values() if each.analysis}
     analyses |= {"scores": ClassScores} | ({"histograms": "polarization"} if measurement.polarization else {})
     with _routed_as_in(test, model):
-        counts: dict[str, Any] = dict.fromkeys(analyses, _count(test, model)) | {"histograms": HISTOGRAM_COUNTS}
+        counts: dict[str, Any] = {
+            name: HISTOGRAM_COUNTS if name == "histograms" else _count(test, model) for name in analyses
+        }
         results = analyze(model, batches, analyses, counts, seed=seed, skip=True)
         values = {name: each.of(results[each.analysis]) for name, each in metrics.items() if each.analysis in results}
         if measurement.swapped:

@@ -155,7 +155,7 @@ class Monitor:
     def _results(self, analyses: dict[str, Any]) -> dict[str, Result]:
         try:
             with self._as_in_a_test():
-                by = dict.fromkeys(self.analyses, self.by or "")
+                by = {name: self.by or "" for name in self.analyses if name in analyses}
                 results = analyze(self._adapter(), self.batches, analyses, self.iters, by=by, seed=self.seed, skip=True)
             for result in results.values():
                 result.numbers()  # here, where a failure is caught

@@ -88,7 +88,7 @@ class Stepper:
         def look(name: str, module: nn.Module, inputs: object, output: object) -> None:
             value = output.outputs if isinstance(output, RoutingResult) else output
             if isinstance(value, Tensor) and not value.isfinite().all():
-                faults.append(f"the output of layer {name}")
+                faults.append(f"the output of layer {name!r}")
 
         hooks = [module.register_forward_hook(partial(look, name)) for name, module in self.model.named_modules()]
         with torch.no_grad():
@@ -100,7 +100,7 @@ class Stepper:
         # The backward pass reaches the last layer first.
         for name, parameter in reversed(list(self.model.named_parameters())):
             if parameter.grad is not None and not parameter.grad.norm().isfinite():
-                faults.append(f"the gradient of layer {name.rpartition('.')[0]}")
+                faults.append(f"the gradient of layer {name.rpartition('.')[0]!r}")
         return faults[0] if faults else "the norm of the gradient"
 
     def _inputs(self, step: int, share: slice) -> tuple[Tensor, Tensor, Tensor]:

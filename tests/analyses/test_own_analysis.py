@@ -143,3 +143,9 @@ def test_the_public_names_have_types(tmp_path):
     errors = [line for line in mypy.run(["use.py"])[0].splitlines() if ": error:" in line]
     assert len(errors) == 2 and 'maybe "entropy"' in errors[0] and "Missing positional" in errors[1]
     assert all(getattr(routelens, name).__doc__ for name in routelens.__all__)
+
+
+@pytest.mark.parametrize("given", [{"iters": {"entropi": 5}}, {"by": {"entropi": "label"}}])
+def test_a_misspelt_name_among_the_counts_or_groups_is_refused(checkpoint, given):
+    with pytest.raises(routelens.InputError, match="did you mean 'entropy'"):
+        routelens.analyze(routelens.load(checkpoint), torch.rand(2, 1, 28, 28), ["entropy"], **given)

@@ -143,7 +143,7 @@ def test_a_nan_names_its_step_and_layer_and_keeps_the_last_good_checkpoint(tmp_p
     monkeypatch.setattr(Stepper, "update", poisoning_update)
     assert run_cli("train", *flags(**QUICK, steps=40, record_every=10, out=tmp_path / "m.pt")) == 1
     message = capsys.readouterr().err.splitlines()[-1]
-    assert "step 14: the output of layer stem.2 is not finite" in message and "from step 10" in message
+    assert "step 14: the output of layer 'stem.2' is not finite" in message and "from step 10" in message
     assert not (tmp_path / "m.pt").exists()
     assert routelens.load(tmp_path / "m.partial.pt")(torch.rand(1, 1, 28, 28)).isfinite().all()
 
