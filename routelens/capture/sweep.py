@@ -65,8 +65,9 @@ class Sweep:
             return False
         if (key := (longest, *counts)) not in self._verified:
             long = self._run(self.model.sample, longest, {STEPS}).trace
-            # Links that never move would pass whatever the model does.
-            moves = any(not torch.equal(layer.links[0], layer.links[-1]) for layer in long.values())
+            # A layer whose links do not move on these examples would pass, whatever it does on others.
+            iterated = [layer.links for layer in long.values() if layer.iterations > 1]
+            moves = bool(iterated) and not any(torch.equal(links[0], links[-1]) for links in iterated)
             self._verified[key] = moves and all(
                 name in long
                 and layer.iterations <= long[name].iterations

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import two_layers
 from foreign import styles
 from foreign.styles import N, changed
 from helpers import captured, measured, untrained
@@ -281,3 +282,22 @@ def test_agreement_starts_from_the_routers_own_first_answer():
         [first] = captured(model, batch, 1)
         assert routelens.agreement_by_image(model, batch).initial.tolist() == first.predictions.tolist()
         assert routelens.agreement(model, batch, 1).changed.item() == 0
+
+
+class QuietAtFirst(nn.Module):
+    """Its second layer gets nothing from an example whose first value is 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts, self.wholes = two_layers.Capsules(6, 4, 5, 4, 3), two_layers.Capsules(5, 4, 3, 4, 3)
+
+    def forward(self, poses):
+        return self.wholes(9 * self.parts(poses) * (poses[:, :1, :1] != 0)).norm(dim=-1)
+
+
+def test_a_sweep_reruns_a_layer_whose_links_stand_still_on_the_first_examples():
+    model, poses = QuietAtFirst(), 2 * torch.randn(40, 6, 4)
+    poses[:8, 0, 0] = 0
+    alone = pd.concat([routelens.entropy(model, poses, iters=count) for count in (2, 6)])
+    swept = routelens.entropy(model, poses, iters=[2, 6])
+    assert sorted(swept.entropy) == pytest.approx(sorted(alone.entropy))
