@@ -24,6 +24,7 @@ maximum_signature_line_length = 88
 toc_object_entries_show_parents = "hide"
 html_theme = "furo"
 html_title = f"routelens {release}"
+html_show_search_summary = False  # a browser cannot fetch the excerpts from files on disk
 html_show_copyright = html_copy_source = False
 
 NAMES = re.compile(r"^`\w+`(?:,\s`\w+`)*$", re.MULTILINE)

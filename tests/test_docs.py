@@ -200,7 +200,7 @@ def test_the_examples_run(page, names, request, caplog, capsys):
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)"#]*)#?([^)"]*)', page.read_text(encoding="utf-8")):
         target = page.parent / (file or page.name)
-        assert target.exists()
+        assert target.is_file()  # the site cannot link to a folder
         headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
@@ -210,6 +210,13 @@ def test_the_api_reference_lists_every_public_name_once():
         r"`(\w+)`(?=,|$)", (ROOT / "docs/api.md").read_text(encoding="utf-8").partition("\n## ")[2], re.M
     )
     assert sorted(listed) == sorted(routelens.__all__)
+
+
+def test_papers_are_named_by_their_authors():
+    patterns = ["*.md", "docs/**/*.md", "figures/**/*.md", "analyses/*.*"]
+    patterns += [f"routelens/**/*.{ending}" for ending in ("py", "toml", "html", "js")]
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
+    assert [file for file in files if re.search(r"\bP[12]\b", file.read_text(encoding="utf-8"))] == []
 
 
 def test_the_citation_file_has_this_version():
