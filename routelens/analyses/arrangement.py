@@ -151,8 +151,7 @@ def _layer_reader(model: LiveModel, layers: Sequence[str]) -> Callable[[Tensor],
 def _scored(features: Features, stimuli: Stimuli) -> pd.DataFrame:
     intact, others = _mean(features, stimuli.intact()), _mean(features, stimuli.others())
     directions = {layer: intact[layer] - others[layer] for layer in intact}
-    choosing = pd.Series(_wins(features, directions, stimuli.pairs(stimuli.aside, ["moved"]))).map(np.mean)
-    best = set(choosing.groupby(level=0).idxmax())
+    best = _best_layers(_wins(features, directions, stimuli.pairs(stimuli.aside, ["moved"])))
     people = stimuli.scored.identity.to_numpy()
     rows = [
         (*layer, placement, *share_with_interval(wins[index :: len(PLACEMENTS)], people), layer in best)
@@ -161,6 +160,12 @@ def _scored(features: Features, stimuli: Stimuli) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, columns=[*Arrangement.keys, "paired_accuracy", "low", "high", "best"])
     return table.assign(images=len(people), people=len(set(people)))
+
+
+def _best_layers(wins: Mapping[Layer, np.ndarray]) -> set[Layer]:
+    """One for each model. Of several that tie it is the middle one, since the first has often only just got there."""
+    by_model = pd.Series(wins).map(np.mean).groupby(level=0)
+    return {tied[len(tied) // 2] for _, shares in by_model for tied in [shares.index[shares == shares.max()]]}
 
 
 def _mean(features: Features, batches: Iterable[Tensor]) -> dict[Layer, Tensor]:

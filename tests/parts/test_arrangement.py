@@ -61,6 +61,11 @@ def test_only_the_layer_that_relates_parts_passes_when_they_move(found):
     assert "That is clearly above both baselines." in result.summary
 
 
+def test_the_middle_of_several_equally_good_layers_is_the_best(root):
+    model = nn.Sequential(*seeing(), nn.Tanh(), nn.Tanh())
+    assert set(routelens.arrangement(model, root / "swapped", root / "other", limit=6).query("best").layer) >= {"2"}
+
+
 def test_the_conclusion_depends_on_the_baselines(found):
     table = found[0].table.copy()
     table.loc[table.model == "template", "high"] = 0.95
