@@ -2,8 +2,10 @@
 
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -18,6 +20,7 @@ T = TypeVar("T")
 APPLE = "mps"
 GPUS = ("cuda", APPLE)
 ALSO_ON_CPU = "This happened on the CPU, after a failure on Apple's GPU."
+_asked_for = ContextVar("asked_for", default="")  # the device that `or_on_cpu` was given, during its first try
 
 
 def find_device(name: str | torch.device = "auto") -> torch.device:
@@ -29,10 +32,21 @@ def find_device(name: str | torch.device = "auto") -> torch.device:
         raise InputError(f"unknown device {name!r}; choose from: auto, cpu, cuda, cuda:N, mps")
     index, count = int(match[2] or 0), torch.get_device_module(match[1]).device_count()
     if index >= count:
-        raise InputError(f"there is no GPU for --device {name}: PyTorch {torch.__version__} sees {count or 'none'}")
+        raise InputError(f"there is no GPU for --device {name}: {_why_absent(match[1], count)}; use --device cpu")
     if match[1] == "cuda":
         _note_missing_triton()
     return torch.device(match[1], index)
+
+
+def _why_absent(kind: str, count: int) -> str:
+    if count:
+        return f"PyTorch sees {count}, numbered from 0"
+    if kind == APPLE and sys.platform != "darwin":
+        return "mps is Apple's GPU, and needs a Mac"
+    if kind == "cuda" and not torch.backends.cuda.is_built():
+        build = "has no CUDA on a Mac" if sys.platform == "darwin" else "is a CPU-only build"
+        return f"PyTorch {torch.__version__} {build}"
+    return f"PyTorch {torch.__version__} sees none"
 
 
 @cache
@@ -56,22 +70,32 @@ def or_on_cpu(work: Callable[[str], T], device: str) -> T:
 
     That GPU lacks float64 and some operators, and only running a model shows whether it needs them.
     """
+    before = _asked_for.set(device)
     try:
         return work(device)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        may_be_torch = isinstance(cause, RuntimeError | TypeError) and not isinstance(cause, JobError)
-        is_new = ALSO_ON_CPU not in getattr(error, "__notes__", ())
-        if not (device == "auto" and may_be_torch and is_new and find_device().type == APPLE):
+        if not is_retried_on_cpu(error):
             raise
-        log.warning("Trying the CPU, since this failed on Apple's GPU: %s", first_line(cause))
+        log.warning("Trying the CPU, since this failed on Apple's GPU: %s", first_line(_first_cause(error)))
+    finally:
+        _asked_for.reset(before)
     try:
         return work("cpu")
     except Exception as error:
         error.add_note(ALSO_ON_CPU)
         raise
+
+
+def is_retried_on_cpu(error: Exception) -> bool:
+    """Whether an `or_on_cpu` around the caller would answer this error by starting again on the CPU."""
+    cause = _first_cause(error)
+    may_be_torch = isinstance(cause, RuntimeError | TypeError) and not isinstance(cause, JobError)
+    is_new = ALSO_ON_CPU not in getattr(error, "__notes__", ())
+    return _asked_for.get() == "auto" and may_be_torch and is_new and find_device().type == APPLE
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
 
 
 def in_float64(values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import logging
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -202,8 +202,17 @@ def by_iterations(axes: Axes, table: pd.DataFrame, column: str) -> None:
     axes.set_xlabel("iterations")
 
 
-def layer_legend(figure: AnyFigure, axes: Axes) -> None:
+def layer_axis(names: Iterable[str]) -> str:
+    """The label of an axis of layers. Routing in a model's own `forward` is named "layer", which needs none."""
+    return "" if set(names) == {"layer"} else "layer"
+
+
+def layer_title(*names: str) -> str:
+    return literal(f"{layer_axis(names)} {', '.join(names)}".lstrip())
+
+
+def layer_legend(figure: AnyFigure, axes: Axes, title: str = "") -> None:
     handles, labels = axes.get_legend_handles_labels()
     if len(labels) > 1:
         columns = max(1, min(4, 48 // (7 + max(map(len, labels)))))
-        figure.legend(handles, labels, loc="outside lower center", ncols=columns, columnspacing=1)
+        figure.legend(handles, labels, title=title, loc="outside lower center", ncols=columns, columnspacing=1)

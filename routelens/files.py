@@ -72,3 +72,11 @@ def blamed_on(path: Path, hidden: Path) -> Iterator[None]:
         if error.errno and Path(error.filename or hidden).name.startswith(hidden.name):
             error.filename = str(path)
         raise
+
+
+def shareable_path(file: str) -> str:
+    """From the working folder, or else the file's name alone, so that results do not give away the user's folders."""
+    path, here = Path(file), Path.cwd()
+    if not path.is_absolute():
+        return file
+    return path.relative_to(here).as_posix() if path.is_relative_to(here) and here != here.parent else path.name

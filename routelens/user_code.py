@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from routelens.errors import InputError, JobError, first_line, unknown
+from routelens.files import shareable_path
 
 _FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent)
 INSTALLED = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)  # code that is not the user's own
@@ -145,7 +146,7 @@ def _place(error: BaseException) -> str:
     """Names the last line of the user's own code that the error passed through. It is empty if there is none."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [each for each in frames if not each.filename.startswith((*INSTALLED, "<frozen", "pandas/"))]
-    return f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+    return f" at {shareable_path(theirs[-1].filename)}:{theirs[-1].lineno}" if theirs else ""
 
 
 def source_digest(files: Iterable[Path]) -> str:

@@ -251,7 +251,7 @@ def test_apples_generator_is_seeded_and_put_back(monkeypatch):
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="needs a machine without Apple's GPU")
 def test_apples_gpu_is_refused_where_there_is_none():
-    with pytest.raises(routelens.InputError, match="there is no GPU for --device mps"):
+    with pytest.raises(routelens.InputError, match=r"there is no GPU for --device mps: .*; use --device cpu"):
         devices.find_device("mps")
 
 

@@ -69,9 +69,11 @@ class Agreement(Analysis):
         self.every_image = every_image
         self.listed: list[pd.DataFrame] = []
         self.counts = Sums()
+        self.is_told_how_many = False
 
     def update(self, batch: CapturedBatch) -> None:
         found = _answers(batch)
+        self.is_told_how_many = batch.required_labels().dtype == torch.bool
         before, linked, after = (found[name] == found["label"] for name in ("initial", "link", "routed"))
         changed = found["routed"] != found["initial"]
         cases = [before & linked, before & ~linked, ~before & linked, ~before & ~linked]
@@ -93,12 +95,16 @@ class Agreement(Analysis):
 
     def summary(self, table: pd.DataFrame) -> str:
         last = table.iloc[-1]
+        easier = (
+            " These shares can be higher than the accuracies elsewhere, with or without routing: here each prediction "
+            "is told how many classes the example has, while the model must decide that too."
+        )
         return (
             f"Before any routing, the most active class capsule is right for {last.both + last.initial_only:.1%} of "
             "the examples. The class that receives the largest sum of links is right for "
             f"{last.both + last.link_only:.1%}. With {counted(last.iterations, 'iteration')}, routing changes the "
             f"predicted class of {last.changed:.1%}: {last.corrected:.1%} go from wrong to right, and "
-            f"{last.spoiled:.1%} from right to wrong."
+            f"{last.spoiled:.1%} from right to wrong.{easier * self.is_told_how_many}"
         )
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:
@@ -137,8 +143,8 @@ def _answers(batch: CapturedBatch) -> dict[str, np.ndarray]:
         routed = scores  # logits tell apart what their sigmoids round to a tie
     else:
         batch.model.note(
-            "Agreement takes the most active class capsule as the answer, but this model's own scores pick "
-            "another class."
+            f'"{Agreement.title}" (the analysis `agreement`) takes the most active class capsule as the answer. For '
+            "some examples, this model's own scores pick another class, so its shares may differ from the accuracy."
         )
     initial = length(layer.vote_sums) if layer.first_scores is None else layer.first_scores
     found = {"initial": initial, "link": layer.links[-1].sum(-2), "routed": routed}

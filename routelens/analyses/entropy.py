@@ -20,6 +20,7 @@ from routelens.drawing import (
     COLUMN_WIDTH,
     AnyFigure,
     by_iterations,
+    layer_axis,
     layer_legend,
     literal,
 )
@@ -111,7 +112,7 @@ class Entropy(Analysis):
             bars = axes.barh(places + offset, table[column], 0.38, label=label, hatch=hatch, edgecolor="white", lw=0)
             axes.bar_label(bars, fmt="%.3f", padding=2, fontsize="small")
         axes.set_yticks(places, [literal(layer) for layer in table.layer])
-        axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 6), ylabel="layer")
+        axes.set(xlim=(0, 1.15), xticks=np.linspace(0, 1, 6), ylabel=layer_axis(table.layer))
         axes.set_xlabel(
             f"share of the largest possible entropy\n(entropy summed over layers: {table.entropy_sum.iloc[0]:.3f})"
         )

@@ -4,7 +4,7 @@ from itertools import takewhile
 
 import pandas as pd
 
-from routelens.drawing import COLUMN_WIDTH, PAGE_WIDTH, AnyFigure, literal
+from routelens.drawing import COLUMN_WIDTH, PAGE_WIDTH, AnyFigure, layer_axis, literal
 
 MOST_WRITTEN = 12  # experts whose cells are wide enough for their numbers
 
@@ -17,7 +17,12 @@ def size_of_maps(maps: dict[str, pd.DataFrame]) -> tuple[float, float]:
 
 
 def draw_maps(
-    maps: dict[str, pd.DataFrame], figure: AnyFigure, label: str, lowest: float | None = None, digits: str = "z.0f"
+    maps: dict[str, pd.DataFrame],
+    figure: AnyFigure,
+    label: str,
+    lowest: float | None = None,
+    digits: str = "z.0f",
+    note: str = "",
 ) -> None:
     """Draw each table [layer, expert] of `maps` under its title, all on one scale of colours."""
     import seaborn  # late: a second of imports that most figures do not need
@@ -31,13 +36,13 @@ def draw_maps(
         ticks = {"xticklabels": -(-cells.shape[1] // 32), "yticklabels": -(-len(cells) // 32)}
         cells = cells.set_axis([literal(name) for name in names])
         seaborn.heatmap(cells, ax=axes, cmap="Blues", cbar=False, fmt=digits, **scale, **written, **ticks)
-        axes.set(title=literal(title), xlabel="expert", ylabel="layer")
+        axes.set(title=literal(title), xlabel="expert", ylabel=layer_axis(names))
         axes.tick_params(length=0, labelrotation=0)
     for axes in grid.flat[len(maps) :]:
         axes.set_visible(False)
     figure.colorbar(grid[0, 0].collections[0], ax=grid, label=label, pad=0.02, aspect=15 * len(grid))
-    if pattern:
-        figure.supxlabel(f"layers: {literal(pattern)}", fontsize="small", color="0.3")
+    if lines := [*filter(None, [pattern and f"layers: {literal(pattern)}", note])]:
+        figure.supxlabel("\n".join(lines), fontsize="small", color="0.3")
 
 
 def _grid(maps: dict[str, pd.DataFrame]) -> tuple[int, int]:

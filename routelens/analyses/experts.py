@@ -23,7 +23,7 @@ from routelens.drawing import AnyFigure
 from routelens.errors import NotApplicable
 from routelens.iterations import Counts
 
-MOST_MAPS = 6  # groups that are drawn
+MOST_MAPS = 12  # groups that are drawn
 IDLE = 0.1  # An expert is idle below this fraction of an even share.
 
 
@@ -114,7 +114,9 @@ class Experts(Analysis):
         return size_of_maps(_maps(table))
 
     def plot(self, table: pd.DataFrame, figure: AnyFigure) -> None:
-        draw_maps(_maps(table), figure, "load (%)", lowest=0)
+        maps, groups = _maps(table), table[by].nunique() if (by := _group_column(table)) else 1
+        note = f"Only the {len(maps)} largest of {groups:,} groups are drawn." * (len(maps) < groups)
+        draw_maps(maps, figure, "load (%)", lowest=0, note=note)
 
 
 def experts(
@@ -133,6 +135,8 @@ def experts(
 
 def plot_experts(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure | None = None) -> AnyFigure:
     """Draw a table from `experts` as a heat map of the load by layer and expert, one for each group.
+
+    Of more than 12 groups, the largest are drawn, and the figure says so.
 
     - `table`: the table, or several joined with `pd.concat`, which get a panel each.
     - `caption`: a line of text to put on the figure.

@@ -12,7 +12,17 @@ from pandas.api import types
 from routelens.analyses.analysis import Analysis
 from routelens.analyses.groups import BY_EXAMPLE, GROUPINGS
 from routelens.analyses.scales import share_axes, widen, widened
-from routelens.drawing import COLUMN_WIDTH, PAGE_WIDTH, AnyFigure, add_caption, canvas, colour, figure_style, literal
+from routelens.drawing import (
+    COLUMN_WIDTH,
+    PAGE_WIDTH,
+    AnyFigure,
+    add_caption,
+    canvas,
+    colour,
+    figure_style,
+    layer_axis,
+    literal,
+)
 from routelens.errors import InputError
 
 MOST_PANELS = 12
@@ -179,7 +189,7 @@ def _compare(analysis: Analysis, table: pd.DataFrame, by: str | None, figure: An
             else:
                 hues = _hues("series", layers) if by and len(layers) > 1 else {"color": colour(0)}
                 seaborn.barplot(**look, **hues, x="group", y=column, errorbar=None, saturation=1)
-                axes.set(xlabel=literal(by or "layer"), ylabel=label)
+                axes.set(xlabel=literal(by or layer_axis(groups)), ylabel=label)
                 axes.tick_params("x", labelrotation=90 if sum(map(len, groups)) > 28 else 0)
             if not heat:
                 widen(axes, "x" if spread and not in_rows else "y", column)

@@ -26,6 +26,7 @@ from routelens.drawing import (
     AnyFigure,
     by_iterations,
     colour,
+    layer_axis,
     layer_legend,
     literal,
 )
@@ -50,10 +51,11 @@ PANELS = {
 
 @register_analysis("measures")
 class Measures(Analysis):
-    """Dead capsules, T and D scores, routing dynamics and the steady state.
+    """Which capsules respond to the data, and how do the links (coupling coefficients) vary and settle?
 
-    These show which capsules respond to the data, how much the links (coupling coefficients) differ between examples,
-    and whether the links have stopped changing by the last iteration.
+    The T score is 0 if the links are uniform, and 1 if each child picks one parent. The D score is the largest standard
+    deviation of any one output's activation over the examples. Routing dynamics (dyr) is how much the links differ
+    between examples. A link is steady if the last iteration hardly changed it.
     """
 
     title = "Capsules and links"
@@ -195,7 +197,7 @@ class Measures(Analysis):
                 _bars(axes, table[column])
                 axes.set_xlabel(label)
             grid[0].set_yticks(range(len(table)), [literal(layer) for layer in table.layer])
-            grid[0].set(ylabel="layer", ylim=(len(table) - 0.4, -0.6))
+            grid[0].set(ylabel=layer_axis(table.layer), ylim=(len(table) - 0.4, -0.6))
 
 
 def measures(

@@ -29,6 +29,7 @@ from routelens.drawing import (
     AnyFigure,
     by_iterations,
     layer_legend,
+    layer_title,
     literal,
 )
 from routelens.iterations import Counts
@@ -127,7 +128,7 @@ class Polarization(Analysis):
         grid = upper.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
         for axes, layer in zip(grid, layers, strict=False):
             _stairs(axes, table[table.layer == layer], dict(zip(counts, colours.colors, strict=True)))  # type: ignore[arg-type]
-            axes.set_title(f"layer: {literal(layer)}" if len(layers) == 1 else literal(layer), pad=2)
+            axes.set_title(layer_title(layer) if len(layers) == 1 else literal(layer), pad=2)
         # Logarithmic, since links near 0 outnumber all the others.
         grid[0].set(yscale="log", xlim=(-0.01, 1.01), ylim=(0.7, 3 * table["count"].max()))
         grid[0].minorticks_off()

@@ -114,7 +114,8 @@ class Recovery(Analysis):
                 )
             else:
                 found = "there is no true grouping to compare with"
-            sentences.append(f"In layer '{layer}' with {counted(last.iterations, 'iteration')}, {found}.")
+            when = "" if self.layer_kind == "experts" else f" with {counted(last.iterations, 'iteration')}"
+            sentences.append(f"In layer '{layer}'{when}, {found}.")
         return " ".join(sentences)
 
     def figure_size(self, table: pd.DataFrame) -> tuple[float, float]:

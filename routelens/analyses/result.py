@@ -163,6 +163,11 @@ class Result:
         if figure:
             save_figure(figure, folder / self.file_name)
 
+    def worked_out(self) -> Result:
+        """Work out the tables and the summary now, so that an error in one shows at once. Returns this result."""
+        _ = self.overview, self.details, self.summary, self.has_figure, self._own_part.texts()
+        return self
+
     def _blaming(self) -> AbstractContextManager[None]:
         return blaming_plugins(f"the analysis {self.name} failed")
 

@@ -1,7 +1,7 @@
 """The one runner: it reads the data once, and feeds any number of analyses."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,11 +12,13 @@ from routelens.analyses.words import kind_of
 from routelens.capture.adapter import LINKS, OUTPUTS, STEPS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model, adapter_for
-from routelens.errors import InputError, NotApplicable, unknown
+from routelens.devices import is_retried_on_cpu
+from routelens.errors import InputError, NotApplicable, first_line, unknown
 from routelens.iterations import Counts, counts_asked
 from routelens.user_code import blaming_plugins
 
 AnyAnalysis = str | Analysis | type[Analysis]
+FAILED = "it failed: "  # begins the reason for leaving out an analysis that did apply
 
 
 def analyze(
@@ -29,6 +31,7 @@ def analyze(
     iterations: Counts = None,
     seed: int = 0,
     skip: bool = False,
+    optional: Collection[str] = (),
     **options: Any,
 ) -> Results:
     """Run several analyses of a model from one pass over the data.
@@ -42,6 +45,7 @@ def analyze(
     - `by`: splits the examples into groups, by `"label"`, `"correct"`, `"example"`, or a key of dict batches.
     - `seed`: seeds whatever the model or an analysis draws at random.
     - `skip`: if true, an analysis that does not apply is listed in `left_out` and raises no error.
+    - `optional`: names of results that are listed in `left_out` if they fail in any way, so that the others go on.
     - `options`: each goes to the analyses that take it, as `dead=0.02` goes to `"measures"`.
 
     `iters` and `by` may also be dicts, which give each result its own value.
@@ -53,7 +57,7 @@ def analyze(
         raise unknown("analysis", name, instances)
     keys = {name: (by.get(name) or None) if isinstance(by, Mapping) else by for name in instances}
     adapter = adapter_for(model, seed, set(filter(None, keys.values())))
-    runner = Runner(adapter, skip)
+    runner = Runner(adapter, skip, optional)
     for name, analysis in instances.items():
         asked = counts_asked(iters.get(name) if isinstance(iters, Mapping) else iters, iterations)
         runner.add(name, analysis, asked or adapter.default_counts(sweep=False) or [None], keys[name])
@@ -78,6 +82,18 @@ def instances_of(analyses: Any, options: dict[str, Any], seed: int) -> dict[str,
     return made
 
 
+@contextmanager
+def noting_failure(name: str, left_out: dict[str, str]) -> Iterator[None]:
+    """An error ends the `with` block alone, and becomes the reason in `left_out[name]`."""
+    try:
+        yield
+    except Exception as error:
+        if is_retried_on_cpu(error):
+            raise
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        left_out[name] = f"{FAILED}{kind}{first_line(error)}"
+
+
 @dataclass
 class Feed:
     """One analysis during a run: its result so far, its iteration counts, and what it needs of each batch."""
@@ -88,8 +104,8 @@ class Feed:
 
 
 class Runner:
-    def __init__(self, model: Adapter, skip: bool) -> None:
-        self.model, self.skip = model, skip
+    def __init__(self, model: Adapter, skip: bool, optional: Collection[str] = ()) -> None:
+        self.model, self.skip, self.optional = model, skip, optional
         self.feeds: dict[str, Feed] = {}
         self.left_out: dict[str, str] = {}
         self.wanted: dict[int | None, set[str]] = {}
@@ -150,11 +166,14 @@ class Runner:
                 result.parts[key] = Finished(result.parts[key])
 
     def _attempt(self, name: str, work: Any, *arguments: Any) -> None:
-        try:
-            with blaming_plugins(f"the analysis {name} failed"):
-                work(*arguments)
-        except NotApplicable as reason:
-            self._leave_out(name, reason)
+        with noting_failure(name, self.left_out) if name in self.optional else nullcontext():
+            try:
+                with blaming_plugins(f"the analysis {name} failed"):
+                    work(*arguments)
+            except NotApplicable as reason:
+                self._leave_out(name, reason)
+        if name in self.left_out:
+            self.feeds.pop(name, None)
 
     def _leave_out(self, name: str, reason: NotApplicable) -> None:
         if not self.skip:

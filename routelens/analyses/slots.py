@@ -18,7 +18,7 @@ from routelens.capture.adapter import LINKS, Adapter
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.opening import Model
 from routelens.data.transforms import unit_range
-from routelens.drawing import TINTS, AnyFigure, as_rgb, literal
+from routelens.drawing import TINTS, AnyFigure, as_rgb, layer_title
 from routelens.errors import InputError, NotApplicable, unknown
 from routelens.routing.maths import shares
 
@@ -143,7 +143,8 @@ class SlotMasks(Analysis):
             for axes, title in zip(row, [f"image {example}", "strongest", *(f"slot {x}" for x in drawn)], strict=True):
                 axes.set_title(title, fontsize="small", pad=2)
         which = f"; the {count} largest of {len(masks)} slots" * (count < len(masks))
-        figure.supxlabel(f"layer {literal(self._shown)}{which}", fontsize="small", color="0.3")
+        layers = f", one of {table.layer.nunique()} with slots" * (table.layer.nunique() > 1)
+        figure.supxlabel(f"{layer_title(self._shown)}{layers}{which}", fontsize="small", color="0.3")
 
 
 def slots(model: Model, batches: Any = None, **options: Any) -> pd.DataFrame:

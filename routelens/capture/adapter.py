@@ -78,7 +78,7 @@ class Adapter(ABC):
         if not (data := run.data.dataset):
             return f"{self.description}; {examples:,} example{s}"
         moves = f", {data.moves}" if str(data.moves) else ""
-        return f"{self.description}; {examples:,} {data.split} {data.noun}{s} of {data.name}{moves}"
+        return f"{self.description}; {examples:,} {data.split} {data.noun}{s} from the data set '{data.name}'{moves}"
 
     def check_links(self, run: CapturedBatch) -> None:
         """Refuse links that are not finite, and note those that are normalised over another axis than the outputs."""

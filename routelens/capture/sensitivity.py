@@ -89,6 +89,9 @@ class Sensitivity:
         if layer != chosen:
             return self.held[layer][step].clone()
         alone = torch.full_like(links, SILENT)
+        if self.trace[layer].kind == "experts":  # a sparse gate cannot run more experts than it did, however faintly
+            alone *= links != 0
+            alone.movedim(0, -1)[link[:-1]] = 0
         alone.movedim(0, -1)[link] = 1
         return alone
 

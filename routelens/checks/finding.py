@@ -30,7 +30,7 @@ class Finding:
 
     @property
     def source(self) -> str:
-        """Where the fault is, as `file:line`."""
+        """Where the fault is, as `file:line`. The file is given from the working folder, or else by name alone."""
         return str(self.site)
 
     @property

@@ -1,9 +1,11 @@
 """The report as `report` and `demo` make it. Imports torch: load it late."""
 
+import logging
 import textwrap
 from pathlib import Path
 from typing import Any
 
+from routelens.analyses.runner import FAILED
 from routelens.cli.output import Output
 from routelens.cli.subject import open_subject
 from routelens.report.build import report_on
@@ -44,11 +46,15 @@ def publish(report: Report, output: Output, brief: bool = False) -> None:
     with output.saving("report") as folder:
         report.write(folder)
     for name, model in report.surveys.items():
+        for what, why in model.left_out.items() if brief or output.as_json else ():  # or else they are printed below
+            if why.startswith(FAILED):
+                logging.getLogger("routelens").error("The report on %s lacks %s, because %s", name, what, why)
         output.say(f"\n{name if brief else model.caption}")
         for question, answer in report.answers[name].items():
             output.say(f"  {question}\n{wrapped(answer, '    ', '    ')}")
         if not brief:
-            output.say(f"  Further findings, at {model.count} unless they say otherwise:" if model.count else "")
+            at = f", at {model.count} unless they say otherwise" if model.count else ""
+            output.say(f"  Further findings{at}:")
             further = [each for key, each in report.findings[name].items() if key != "findings"]
             for sentence in (*further, *model.remarks):
                 output.say(wrapped(sentence, "  - ", "    "))

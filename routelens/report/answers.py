@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple, Self
@@ -17,7 +18,7 @@ from routelens.capture.adapter import OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.scores import named_logits
 from routelens.errors import NotApplicable
-from routelens.training.history import has_collapsed
+from routelens.training.history import guessing_accuracy, has_collapsed
 
 NEEDED, FAULTY, RIGHT = QUESTIONS = (
     "Does this model need its routing?",
@@ -31,7 +32,7 @@ INTRODUCTIONS = {
     "slots": "In a model with slots, each piece of the input (a token) is divided among a few slots, which may come to "
     "stand for objects. Routing works out that division anew for each example, in rounds called iterations.",
     "experts": "In a mixture of experts, each piece of the input (a token) is sent to some of several small networks "
-    "(the experts). Routing is the choice of those experts. A gate makes it in one round, or iteration.",
+    "(the experts). Routing is the choice of those experts. A small layer called a gate makes it.",
 }
 OWN_RECOVERY = "recovery_own"
 LITTLE = 0.05  # the largest loss of accuracy that counts as small
@@ -54,12 +55,14 @@ class Guessing(Analysis):
         self.steps: set[int] = set()
         self.parents: dict[str, int] = {}  # of each layer
         self.vocabulary = 0
+        self.iterates = False  # a gate does not
 
     def blank(self) -> Self:
         return self
 
     def update(self, batch: CapturedBatch) -> None:
         self.steps |= {layer.iterations for layer in batch.trace.values()}
+        self.iterates |= any(layer.kind != "experts" or layer.iterations > 1 for layer in batch.trace.values())
         self.parents |= {name: layer.links[-1].shape[-1] for name, layer in batch.trace.items()}
         logits = named_logits(batch.whole.output)
         if getattr(logits := batch.whole.output if logits is None else logits, "ndim", 0) == 3:
@@ -69,9 +72,18 @@ class Guessing(Analysis):
 
     @property
     def count(self) -> str:
-        """The model's own iteration count, in words."""
-        low, high = min(self.steps, default=1), max(self.steps, default=1)
+        """The model's own iteration count, in words. It is blank if no layer iterates."""
+        if not self.iterates:
+            return ""
+        low, high = min(self.steps), max(self.steps)
         return f"{low} to {high} iterations (by layer)" if low < high else counted(high, "iteration")
+
+    @property
+    def chance(self) -> str:
+        """How well guessing does, as an aside."""
+        if not self.truth:
+            return ""
+        return f" (always guessing the commonest answer gets {guessing_accuracy(np.concatenate(self.truth)):.1%})"
 
     def unlearned(self, results: Mapping[str, Result], collapsed: bool) -> str:
         """Why the model seems not to have learned its task, or nothing."""
@@ -92,7 +104,7 @@ def answers_from(
     """By question."""
     if not guessing.parents:
         return dict.fromkeys(QUESTIONS, Answer("This does not apply: no routing was found in the model.", ""))
-    at, unlearned = f"at {guessing.count}", guessing.unlearned(results, collapsed)
+    at, unlearned = guessing.count and f"at {guessing.count}", guessing.unlearned(results, collapsed)
 
     def untested(what: str, name: str) -> Answer:
         return Answer(f"Cannot tell: {what} {at}, because {left_out.get(name, 'it does not apply')}.", "")
@@ -107,17 +119,18 @@ def answers_from(
         ),
     }
     if "interventions" in results:
-        found[NEEDED] = Answer(_needed(results["interventions"], at, unlearned), "interventions")
+        found[NEEDED] = Answer(_needed(results["interventions"], at, unlearned, guessing.chance), "interventions")
     if "findings" in results:
         found[FAULTY] = Answer(_faulty(results["findings"], at), "findings")
     if OWN_RECOVERY in results:
         found[RIGHT] = Answer(_right(results[OWN_RECOVERY], guessing.parents, at, unlearned), "recovery")
     elif "has no true parents" not in left_out.get(OWN_RECOVERY, "has no true parents"):
         found[RIGHT] = untested("the routing could not be compared with the truth", OWN_RECOVERY)
-    return found
+    # Where `at` is blank, it leaves a space or a comma behind.
+    return {key: x._replace(sentence=re.sub(r"(?<=:) ,| (?=[ ,.])", "", x.sentence)) for key, x in found.items()}
 
 
-def _needed(result: Result, at: str, unlearned: str) -> str:
+def _needed(result: Result, at: str, unlearned: str, chance: str) -> str:
     table = result.table
     rows = table[table.layer == table.layer.iloc[0]].set_index("intervention")  # those of the whole model
     sparse = getattr(result.analysis, "on_sparse_gates", False)
@@ -133,7 +146,7 @@ def _needed(result: Result, at: str, unlearned: str) -> str:
     if row.not_finite > 0:
         return f"Cannot tell: {at} the model gives NaN or infinity {off}."
     if pd.notna(row.get("change")):
-        return _by_accuracy(rows, kind, at, off)
+        return _by_accuracy(rows, kind, at, f"{off} and no new training{chance}")
     if pd.notna(row.get("loss_change")):
         measured = f"{at} its loss (lower is better) is {row.loss_before:.3f}, and {row.loss:.3f} {off}"
         if row.loss_change_low > 0 or row.loss_change_high < 0:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from routelens.analyses.analysis import analysis_names, find_analysis
 from routelens.analyses.result import Result
-from routelens.analyses.runner import analyze
+from routelens.analyses.runner import FAILED, analyze, noting_failure
 from routelens.capture.adapter import Adapter
 from routelens.capture.opening import adapter_for
 from routelens.errors import InputError
@@ -92,30 +92,39 @@ def report_on(
         by=dict.fromkeys(groups, by or ""),
         seed=seed,
         skip=True,
+        optional=analyses.keys() - {"the answers"},  # these read the labels and scores, so bad data is still refused
         reference=reference,
         **options,
     )
-    for name in helpers:
-        results.pop(name, None)
-        results.left_out.pop(name, None)
+    explored = None
+    reasons = [results.left_out.pop(name, "") for name in helpers]
+    if failure := next((each for each in reasons if each.startswith(FAILED)), ""):
+        results.left_out["the explorer"] = failure
+    elif explorer.examples:
+        with noting_failure("the explorer", results.left_out):
+            explored = explorer.page_data()
     for result in results.values():
         result.caption = caption or result.caption
+    results |= {faces.name: faces} if faces else {}
+    for name in list(results):
+        result = results.pop(name)
+        if name not in helpers:
+            with noting_failure(name, results.left_out):
+                results[name] = result.worked_out()
     kind = results[OWN_ENTROPY].analysis.layer_kind if OWN_ENTROPY in results else "capsules"
     if reference is None and "intervene" in results and kind != "experts":
         results.left_out["matched, frozen and shuffled links"] = "they need reference images"
     # A model that mixes kinds of layers passes for capsules, and keeps all the results that it has.
     found = [each for each in results.values() if kind == "capsules" or each.analysis.name not in NOT_FOR[kind]]
-    found += filter(None, [faces])
     if not found:
         raise InputError(next(iter(results.left_out.values())))
-    unsaid = {"recovery", *AT_OWN_COUNT.values(), *NOT_FOR[kind]}  # the answers speak of recovery
+    unsaid = {"recovery", *AT_OWN_COUNT.values()}  # the answers speak of recovery
+    unsaid = {name for name in unsaid if not results.left_out.get(name, "").startswith(FAILED)} | NOT_FOR[kind]
     unsaid |= {name for name, each in groups.items() if each.name in {*unsaid, *results.left_out}}
     left_out = {name: reason for name, reason in results.left_out.items() if name not in unsaid}
     by_file = {each.file_name: each for each in found}
     answers = answers_from(by_file, results.left_out, guessing, adapter.collapsed)
-    explored = explorer.page_data() if explorer.examples else None
-    count = guessing.count if guessing.steps else ""
-    return ModelReport(by_file, answers, explored, count, kind, left_out, results.notes, adapter.collapsed)
+    return ModelReport(by_file, answers, explored, guessing.count, kind, left_out, results.notes, adapter.collapsed)
 
 
 def _face_test(

@@ -14,6 +14,7 @@ from markupsafe import escape
 
 from routelens import __version__
 from routelens.analyses.result import Result
+from routelens.analyses.runner import noting_failure
 from routelens.analyses.scales import share_axes
 from routelens.analyses.words import worded
 from routelens.csv_files import FORMULA_STARTS, csv_bytes, write_csv
@@ -40,7 +41,7 @@ class ModelReport:
     results: dict[str, Result]  # by the name of their files
     answers: dict[str, Answer]  # by question
     explorer: dict[str, Any] | None  # what the page's script draws
-    count: str  # the model's own iteration count, in words; blank if it has no routing
+    count: str  # the model's own iteration count, in words; blank if it has no routing, or only gates
     kind: str  # of its routed layers
     left_out: dict[str, str]  # each analysis that does not apply, and why
     notes: list[str]
@@ -109,16 +110,28 @@ class Report:
         """For each model, a sentence from each analysis."""
         return {name: _sentences(model) for name, model in self.surveys.items()}
 
-    @cached_property
+    @property
     def figures(self) -> dict[str, dict[str, AnyFigure]]:
         """For each model, the matplotlib figure of each analysis. Several models share their axes."""
-        figures = {
-            name: {key: each.plot() for key, each in _shown(model).items() if each.has_figure}
-            for name, model in self.surveys.items()
-        }
-        for key in {key for drawn in figures.values() for key in drawn} if len(figures) > 1 else ():
-            share_axes(drawn[key] for drawn in figures.values() if key in drawn)
-        return figures
+        return {name: {key: each["figure"] for key, each in drawn.items()} for name, drawn in self._pictures.items()}
+
+    @cached_property
+    def _pictures(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """By model and result. A figure that cannot be drawn is left out, and its section keeps the rest."""
+        pictures: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in self.surveys}
+        for key in dict.fromkeys(key for model in self.surveys.values() for key in _shown(model)):
+            figures, what = {}, f"the figure of {key}"
+            for name, model in self.surveys.items():
+                if key in model.results and model.results[key].has_figure:
+                    with noting_failure(what, model.left_out):
+                        figures[name] = model.results[key].plot()
+            if len(figures) > 1:
+                with noting_failure(f"the shared axes of {key}", self.surveys[next(iter(figures))].left_out):
+                    share_axes(figures.values())
+            for name, figure in figures.items():
+                with noting_failure(what, self.surveys[name].left_out):
+                    pictures[name][key] = _picture(figure)
+        return pictures
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
@@ -139,13 +152,14 @@ class Report:
             lstrip_blocks=True,
         )
         templates.filters |= {"about": _about, "title_of": _title, "worded": worded, "for_its_kind": _for_its_kind}
-        templates.filters |= {"picture": _picture, "files": _files, "csv": _csv}
+        templates.filters |= {"files": _files, "csv": _csv}
         templates.filters |= {each.__name__: each for each in (tables.cell, tables.heading, tables.blocks)}
         templates.globals |= {"most_rows": MOST_ROWS, "introductions": INTRODUCTIONS, "turned": tables.turned}
         sections = {key: each for model in self.surveys.values() for key, each in _shown(model).items()}
         places = {name: place for place, name in enumerate(FIRST)}
         return templates.get_template("report.html").render(
             report=self,
+            pictures=self._pictures,
             sections=dict(sorted(sections.items(), key=lambda each: places.get(each[1].analysis.name, len(places)))),
             settings={"colours": TINTS, "formulaStarts": FORMULA_STARTS},
             version=__version__,
@@ -203,7 +217,7 @@ def _for_its_kind(text: str, result: Result) -> str:
 
 def _picture(figure: AnyFigure) -> dict[str, Any]:
     width, height = (round(PIXELS_PER_INCH * side / figure.dpi) for side in figure.bbox.size)
-    return {"address": svg_address(figure), "width": width, "height": height}
+    return {"figure": figure, "address": svg_address(figure), "width": width, "height": height}
 
 
 def _csv(table: pd.DataFrame) -> str:

@@ -41,6 +41,8 @@ def differences_as_words(differences: pd.DataFrame, about: dict[str, Any]) -> tu
         nearer = [min(abs(line.low), abs(line.high))] * bool(line.low * line.high > 0)
         form = f"+z.{_digits(label, pd.Series(nearer), 1)}f"
         value, low, high = (format(number, form) for number in (line.difference, line.low, line.high))
+        if nearer and (float(low) == 0) != (float(high) == 0):  # that end is too small even for the most digits
+            low, high = (text if float(text) else f"{end:+.0e}" for text, end in [(low, line.low), (high, line.high)])
         rows.setdefault(tuple(names.values()), names)[label] = f"{value} [{low}, {high}]" if line.seeds > 1 else value
     legend = f"Each row less {about['baseline']}: the mean over seeds, with its 95% interval if there are several."
     return _without_blank_names(pd.DataFrame(rows.values()).fillna("-")), legend

@@ -51,7 +51,10 @@ def plot_training(table: pd.DataFrame, caption: str = "", *, figure: AnyFigure |
     if "step" not in table:
         raise InputError("a table over training needs rows, and the column step")
     lines = _lines(table)
-    measures = [name for name in dict.fromkeys([*PANELS, *lines.measure]) if name in set(lines.measure)][:MOST_PANELS]
+    measures = [name for name in dict.fromkeys([*PANELS, *lines.measure]) if name in set(lines.measure)]
+    if len(measures) > MOST_PANELS:
+        caption = f"{caption}\nOnly the first {MOST_PANELS} of {len(measures)} measures are drawn.".lstrip()
+        measures = measures[:MOST_PANELS]
     if not measures:
         raise InputError(f"the table has none of the columns {', '.join(PANELS)}")
     rows, columns = math.ceil(len(measures) / 3), min(len(measures), 3)

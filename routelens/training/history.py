@@ -75,7 +75,12 @@ class HistoryRows:
         return row | {name + key: value for name in self.further for key, value in results[name].numbers().items()}
 
 
+def guessing_accuracy(labels: np.ndarray) -> float:
+    """The accuracy of always answering with the commonest class, or the commonest set of classes."""
+    return float(np.unique(labels, axis=0, return_counts=True)[1].max() / len(labels))
+
+
 def has_collapsed(accuracy: float, labels: np.ndarray) -> bool:
     """Whether the accuracy is less than a tenth of the way from guessing the commonest class to 100%."""
-    guessing = np.unique(labels, axis=0, return_counts=True)[1].max() / len(labels)
+    guessing = guessing_accuracy(labels)
     return bool(accuracy < guessing + 0.1 * (1 - guessing))

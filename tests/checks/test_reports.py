@@ -41,7 +41,9 @@ def test_softmax_over_children():
     finding = only_finding(faulty, votes)
     assert (finding.kind, finding.layer) == ("softmax-axis", "layer")
     assert "over the inputs, axis 1" in finding.message and "sum to 0.6667" in finding.message
-    assert "b.softmax(1)" in finding.code and finding.source.startswith(__file__)
+    assert "b.softmax(1)" in finding.code and finding.source.removeprefix("tests/checks/").startswith(
+        "test_reports.py:"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Implicit dimension")

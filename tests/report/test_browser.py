@@ -114,6 +114,37 @@ def test_the_explorer_shows_the_links_beside_the_usual_ones_on_an_absolute_scale
     assert explorer.locator(".panels svg").first.locator("path[stroke]").count() >= (table.parent[sure] == name).sum()
 
 
+def test_the_key_the_download_and_the_parse_tree_count_alike(page, report):
+    explorer = page.locator("#explorer-2")
+    table = pd.read_csv(io.BytesIO(downloaded(page, explorer.locator("[name=csv]"))[1]))
+    key = dict(re.fullmatch(r"(.*) \((\d+)\)", x).groups() for x in explorer.locator(".key button").all_inner_texts())
+    assert {name: int(count) for name, count in key.items() if int(count)} == table.parent.value_counts().to_dict()
+    [derived] = report.surveys["plain"].results["parse_tree"].parts.values()
+    assert table.example[0] == derived.trees[0].title and table.parent.notna().all()
+    assert int(key[derived.trees[0].label]) == derived.trees[0].root["chosen_by"]
+    explorer.locator("[name=count]").press("Home")  # where all the links tie
+    settled(page)
+    assert explorer.locator(".key").inner_text() == "No child prefers one parent to the others."
+    assert pd.read_csv(io.BytesIO(downloaded(page, explorer.locator("[name=csv]"))[1])).parent.isna().all()
+
+
+def test_the_explorer_explains_the_share_for_no_parent_and_the_decoys(browser):
+    data = routelens.load_data("scenes")
+    task = routelens.Task(data.classes, data.images.shape[1:], data.images.shape[-1])
+    model = routelens.build("scene-caps", task, routelens.Routing("leave-one-out", 1))
+    rows = np.flatnonzero((data.parents["parents"] < 0).any(1))[:2]
+    with torch.no_grad(), routelens.capture(model.eval()) as trace:
+        model(torch.from_numpy(data.images[rows]))
+    unlinked = 1 - trace["objects"].links[-1][0].sum(-1).mean()
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.set_content(build_report(model, routelens.Batches(data, 2, rows), iters=1).html)
+        settled(page)
+        said = page.inner_text(".explorer .finding")
+    assert f"{unlinked:.2f} goes to no parent" in said and f"would give {(1 - unlinked) / 8:.2f}" in said
+    assert "uniform is" not in said and "decoy" in said
+
+
 def test_every_figure_and_table_downloads(page, report):
     files = {}
     for button in page.locator("#explorer-1 .downloads button, [id$='-1'] [data-file], #comparison button").all():

@@ -35,6 +35,8 @@ def test_an_interval_that_excludes_zero_is_printed_so():
     rows = pd.DataFrame([row | {"difference": -3e-4, "low": -5e-4, "high": -2.6e-5}])
     table, _ = differences_as_words(rows, {"metrics": {"m": "entropy"}, "baseline": "b"})
     assert table.entropy[0] == "-0.00030 [-0.00050, -0.00003]"
+    table, _ = differences_as_words(rows.assign(high=-2e-8), {"metrics": {"m": "entropy"}, "baseline": "b"})
+    assert table.entropy[0].endswith(", -2e-08]")
 
 
 def test_a_long_table_goes_on_in_further_ones():

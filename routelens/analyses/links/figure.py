@@ -23,7 +23,10 @@ def draw(table: pd.DataFrame, figure: AnyFigure, order: tuple[str, ...]) -> None
     if points and removals:
         upper, lower = figure.subfigures(2, height_ratios=[points[1], removals[1]], squeeze=False).flat
     if points:
-        _points(_replacements(table), upper, order)
+        rows = _replacements(table)
+        drawn, layers = rows.layer.nunique() - 1, _without_removals(table).layer.nunique() - 1  # less the whole model
+        note = f"Only the {drawn} of {layers} layers that matter most are drawn." * (drawn < layers)
+        _points(rows, upper, order, note)
     if removals:
         column, factor, label = _measure(table)
         factor, label = (-factor, "accuracy lost (points)") if column == "change" else (factor, label)
@@ -39,8 +42,12 @@ def _sizes(table: pd.DataFrame) -> list[tuple[float, float] | None]:
     return [points if kinds > 1 or removals.empty else None, None if removals.empty else size_of_maps({"": removals})]
 
 
+def _without_removals(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.expert.isna()] if "expert" in table else table
+
+
 def _replacements(table: pd.DataFrame) -> pd.DataFrame:
-    rows = table[table.expert.isna()] if "expert" in table else table
+    rows = _without_removals(table)
     if rows.layer.nunique() > MOST_LAYERS + 1:
         largest = rows[_measure(table)[0]].abs().groupby(rows.layer).max().nlargest(MOST_LAYERS + 1)
         rows = rows[rows.layer.isin([rows.layer.iloc[0], *largest.index])]
@@ -63,7 +70,7 @@ def _measure(table: pd.DataFrame) -> tuple[str, float, str]:
     return "score_change", 1, "largest change\nin a class score"
 
 
-def _points(table: pd.DataFrame, figure: AnyFigure, order: tuple[str, ...]) -> None:
+def _points(table: pd.DataFrame, figure: AnyFigure, order: tuple[str, ...], note: str) -> None:
     layers, (column, factor, label) = table.layer.nunique(), _measure(table)
     kinds = [kind for kind in ("identity", *order) if kind in set(table.intervention)]
     small = 1 if column == "change" else 0.01
@@ -89,7 +96,7 @@ def _points(table: pd.DataFrame, figure: AnyFigure, order: tuple[str, ...]) -> N
     for right in others:
         _spread_out(right, 1)
         right.set(xlabel="predictions\nflipped (%)", xlim=(-0.15, None))
-    layer_legend(figure, left)
+    layer_legend(figure, left, note)
 
 
 def _spread_out(axes: Axes, small: float) -> None:

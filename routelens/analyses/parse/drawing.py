@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from routelens.analyses.parse.derivation import Node
-from routelens.drawing import colour, literal
+from routelens.drawing import colour, layer_title, literal
 
 # A tree is laid out in columns one unit wide, with y running down. These are distances below a parent.
 BARS, PICTURE, SIDE, LEVEL = 1.3, 1.36, 0.86, 2.85
@@ -45,7 +45,7 @@ class TreeDrawing:
         self._picture(left + leaves(root) / 2, -IMAGE - 0.3, IMAGE, None)
         self._parent(root, left, 0)
         for y, names in self.layers.items():
-            text = literal(textwrap.fill(f"layer {', '.join(names)}", 24))
+            text = textwrap.fill(layer_title(*names), 24)
             self.axes.text(-0.45, y + LEVEL / 2, text, rotation=90, ha="center", va="center", fontsize="small")
         self.axes.set_title(literal(textwrap.fill(title, int(7 * columns))))
         self.axes.set(xlim=(-0.8, columns - 0.8), ylim=(depth * LEVEL - 0.3, -IMAGE - 0.3), aspect="equal", anchor="N")

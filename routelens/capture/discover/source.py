@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import torch
 
+from routelens.files import shareable_path
+
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _LIBRARIES = (_TORCH, f"{Path(__file__).parents[2]}{os.sep}")
 _NOT_MODULES = (_TORCH, f"{Path(__file__).parent}{os.sep}")
@@ -28,7 +30,7 @@ class Site(NamedTuple):
     span: tuple[int | None, ...] = ()  # its last line, its first column and its last
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{shareable_path(self.file)}:{self.line}"
 
     @property
     def code(self) -> str:

@@ -16,12 +16,14 @@ MODELS: dict[str, dict[str, Any]] = {
 PLAN = (
     "This demo trains two capsule networks, and tests each on examples that it was not trained on. To see whether one "
     "needs its routing, it is tested again with routing switched off: each child then sends the same share to every "
-    "parent."
+    "parent. The network is not trained again for that test."
 )
 TASKS = {
     "ckpt": "to name the piece of clothing in a picture, on 2,400 Fashion-MNIST images.",
-    "scenes": "to say which objects are in a scene of loose parts, on 64,000 generated scenes. Each part is a child, "
-    "and the object that it belongs to is its true parent. The model is never told the true parents.",
+    "scenes": "to say which of 8 kinds of object are in a scene, on 64,000 generated scenes. A scene is not a picture, "
+    "but a list of 16 parts, each with a kind, a place and a direction. Four parts in the right arrangement make an "
+    "object. Each part is a child, and its object is its true parent. Some parts are decoys: they do not fit together, "
+    "so they have no true parent. The model is never told the true parents.",
 }
 
 

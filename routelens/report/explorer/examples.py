@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from routelens.analyses.agreement import winners
 from routelens.analyses.analysis import Analysis
+from routelens.analyses.parse.scene import likeliest_parents
 from routelens.capture.adapter import LINKS, OUTPUTS
 from routelens.capture.captured import CapturedBatch
 from routelens.capture.trace import LayerTrace
@@ -28,6 +30,7 @@ MOST_EXAMPLES, MOST_OF_A_CLASS = 10, 4
 MOST_BYTES = 2_000_000  # that the examples may take on the page
 STRONGEST = {"experts": 8, "capsules": 2, "slots": 2}  # how many of each child's links the page holds
 UNKNOWN = 2**16 - 1  # in place of a link, which is otherwise given in thousandths
+UNDECIDED = 2**14  # added to the strongest link of a child that prefers no parent
 
 
 @dataclass
@@ -174,12 +177,9 @@ class Explorer(Analysis):
         examples, room = list[dict[str, Any]](), MOST_BYTES
         ranked = sorted(self.examples.values(), key=lambda x: (x.rank, x.rank >= 0 and len(self.members[x.label]) < 2))
         for example in ranked[: MOST_EXAMPLES + len(self.images)]:
-            links = {name: self._strongest(example, name, counts) for name in example.layers}
             others = len(self.members.get(example.label, ())) - (example.rank >= 0)
             views = [
-                example.layers[name] | {"kept": links[name].shape[-1], "links": packed(links[name].tobytes())}
-                if name in links
-                else None
+                example.layers[name] | self._links(example, name, counts) if name in example.layers else None
                 for name in self.layers
             ]
             about = {"title": example.title, "label": example.label, "others": others, "inData": example.rank >= 0}
@@ -192,9 +192,12 @@ class Explorer(Analysis):
         layers = [{"name": name, **layer} for name, layer in self.layers.items()]
         return {"noun": self.noun, "counts": counts, "own": own, "layers": layers, "examples": examples}
 
-    def _strongest(self, example: Example, name: str, counts: list[int]) -> np.ndarray:
-        """[parents or links, own or usual, count, child, rank] as 16-bit numbers."""
-        own, usual = example.links[name], []
+    def _links(self, example: Example, name: str, counts: list[int]) -> dict[str, Any]:
+        """The strongest links, and at each count the mean share that goes to no parent.
+
+        The links are 16-bit numbers [parents or links, own or usual, count, child, rank].
+        """
+        own, usual, kind = example.links[name], [], self.layers[name]["kind"]
         held = [max((each for each in own if each <= count), default=min(own)) for count in counts]
         for count in held:
             sums, links = self.usual.get((example.label, name, count)), own[count]
@@ -202,8 +205,13 @@ class Explorer(Analysis):
             usual.append(sums.of_others(example.keys[name], mine) if sums else links * torch.nan)
         both = torch.stack([torch.stack([own[count] for count in held]), torch.stack(usual)])
         values, parents = both.sort(dim=-1, descending=True, stable=True)
-        values = (1000 * values).round().clamp_min(0).nan_to_num(UNKNOWN)
-        return torch.stack([parents, values.long()])[..., : STRONGEST[self.layers[name]["kind"]]].numpy().astype("<u2")
+        values, rows = (1000 * values).round().clamp_min(0), both.flatten(0, -2)
+        # Rounding makes false ties, so preferences are settled here, by the rules of the parse trees.
+        chosen = likeliest_parents(rows.numpy()) if (self.noun, kind) == ("scene", "capsules") else winners(rows)
+        values[..., 0] += UNDECIDED * torch.from_numpy(chosen < 0).view(both.shape[:-1])
+        kept = torch.stack([parents, values.nan_to_num(UNKNOWN).long()])[..., : STRONGEST[kind]].numpy().astype("<u2")
+        unlinked = [round(1 - each, 3) for each in both[0].sum(-1).mean(-1).tolist()]
+        return {"kept": kept.shape[-1], "links": packed(kept.tobytes()), "unlinked": unlinked}
 
 
 def _scaled(layer: LayerTrace, children: np.ndarray) -> Tensor:

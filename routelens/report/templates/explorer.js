@@ -1,4 +1,4 @@
-const SVG = "http://www.w3.org/2000/svg", SIDE = 320, UNKNOWN = 65535;
+const SVG = "http://www.w3.org/2000/svg", SIDE = 320, UNKNOWN = 65535, UNDECIDED = 16384;
 const WORDS = {
   capsules: {child: "child", children: "children", parent: "parent"},
   experts: {child: "token", children: "tokens", parent: "expert"},
@@ -93,13 +93,16 @@ class Explorer {
     this.root.ariaBusy = "false";
   }
 
-  // A child's strongest links, as {parent, link}. Null where no other example says what is usual.
+  // A child's strongest links, as {parent, link, isPreferred}. Null where no other example says what is usual.
   linksOf(side, child) {
     const {unpacked, numbers, kept} = this.view, half = unpacked.length / 2;
     const start = ((side * this.data.counts.length + this.step) * numbers.length + child) * kept;
     if (unpacked[half + start] === UNKNOWN) return null;
-    const links = Array.from({length: kept}, (_, n) => ({parent: unpacked[start + n], link: unpacked[half + start + n] / 1000}));
-    return links.filter(each => each.link > 0);
+    const links = Array.from({length: kept}, (_, n) => {
+      const value = unpacked[half + start + n];
+      return {parent: unpacked[start + n], link: value % UNDECIDED / 1000, isPreferred: n === 0 && value < UNDECIDED};
+    });
+    return links.filter(each => each.link > 0 || each.isPreferred);
   }
 
   // The scale is absolute: 0 for uniform links and 1 for a certain one, whatever the other children do.
@@ -109,10 +112,9 @@ class Explorer {
     return {colour: colourOf(best.parent), strength: uniform < 1 ? Math.max(0, (best.link - uniform) / (1 - uniform)) : 1};
   }
 
-  // Links that tie, or that are all below uniform as for a part with no parent, are no preference.
+  // Links that tie are no preference, and nor are those of a part that most likely has no parent.
   prefers(links, parent) {
-    const [best, second] = links ?? [];
-    return best !== undefined && best.parent === parent && best.link > (second?.link ?? 0) && best.link * this.layer.parents.length > 0.99;
+    return Boolean(links?.[0]?.isPreferred) && links[0].parent === parent;
   }
 
   nameOf(parent) {
@@ -124,16 +126,21 @@ class Explorer {
     const {example, view, layer, words} = this, {noun} = this.data, isText = view.layout === "text";
     const mean = rows => (rows.reduce((sum, links) => sum + (links[0]?.link ?? 0), 0) / rows.length).toFixed(2);
     const others = `${counted(example.others, `${example.inData ? "other " : ""}${noun}`)}${example.label && ` of “${example.label}”`}`;
-    this.heading = `${capital(example.title)}, ${layer.name === "layer" ? "" : `layer ${layer.name}, `}${counted(this.count, "iteration")}`;
+    const isGate = layer.kind === "experts", unlinked = view.unlinked[this.step], fallsShort = unlinked >= 0.005;
+    this.heading = [capital(example.title), layer.name !== "layer" && `layer ${layer.name}`, !isGate && counted(this.count, "iteration")].filter(Boolean).join(", ");
+    const even = fallsShort ? `an even split of its links would give ${((1 - unlinked) / layer.parents.length).toFixed(2)}` : `uniform is ${(1 / layer.parents.length).toFixed(2)}`;
+    const why = isGate ? "" : " Some routers, such as leave-one-out, keep such a share for the chance that a child belongs to nothing.";
     this.part(".finding").textContent = [
-      `${this.heading}: a ${words.child}'s strongest link is ${mean(this.own)} on average, where uniform is ${(1 / layer.parents.length).toFixed(2)}.`,
-      example.answer ? `With its own iteration count, the model answers “${example.answer}”.` : "",
+      `${this.heading}: a ${words.child}'s strongest link is ${mean(this.own)} on average, where ${even}.`,
+      fallsShort ? `Its links add up to less than 1: on average, ${unlinked.toFixed(2)} goes to no ${words.parent}.${why}` : "",
+      example.answer ? `${this.data.counts.length > 1 ? "With its own iteration count, the" : "The"} model answers “${example.answer}”.` : "",
       view.numbers.length < view.total ? `Only ${view.numbers.length.toLocaleString("en")} of the ${view.total.toLocaleString("en")} ${words.children} are shown.` : "",
       view.layout === "list" ? `These ${words.children} have no known place on the input, so they are shown in order.` : "",
       view.layout === "parts" ? "Each number is the kind of a part." : "",
+      view.truth?.some(parent => parent < 0) ? `Under “The true parents”, a white disc has none${view.layout === "parts" ? ": it is a stray part, or part of a decoy, a set of parts that do not fit together" : ""}.` : "",
     ].join(" ");
     const usual = `Usual for ${USUAL_FOR[view.layout] ? `${USUAL_FOR[view.layout]} in ` : ""}${others}`;
-    const truth = view.truth?.map(parent => parent < 0 ? [] : [{parent, link: 1}]);
+    const truth = view.truth?.map(parent => parent < 0 ? [] : [{parent, link: 1, isPreferred: true}]);
     const panels = [[`Links in this ${noun}`, this.own], [example.others ? usual : `No other ${noun} of this class was seen`, this.usual]];
     if (truth || example.picture) panels.push([truth ? "The true parents" : `The ${noun} itself`, truth]);
     this.part(".panels").classList.toggle("text", isText);
@@ -225,7 +232,9 @@ class Explorer {
     });
     const {parent, child, children} = this.words;
     const words = `${capital(parent)}s, with how many ${children} prefer each. Choose one to outline those: `;
-    this.part(".key").replaceChildren(buttons.length ? words : `No ${child} prefers one ${parent} to the others.`, ...buttons);
+    const undecided = this.own.filter(links => !links[0]?.isPreferred).length;
+    const rest = undecided ? ` ${undecided.toLocaleString("en")} prefer${undecided === 1 ? "s" : ""} none.` : "";
+    this.part(".key").replaceChildren(...buttons.length ? [words, ...buttons, rest] : [`No ${child} prefers one ${parent} to the others.`]);
   }
 
   save(ending, content, type) {
@@ -233,7 +242,7 @@ class Explorer {
   }
 
   asTable() {
-    const {example, view, layer} = this, cells = ([best] = []) => [layer.parents[best?.parent], best?.link];
+    const {example, view, layer} = this, cells = ([best] = []) => [best?.isPreferred ? layer.parents[best.parent] : null, best?.link];
     const rows = view.numbers.map((number, child) => [
       this.root.dataset.name, example.title, layer.name, this.count, number, view.layout === "text" ? example.tokens[child] : null,
       view.places?.[child][1], view.places?.[child][0], ...cells(this.own[child]), ...cells(this.usual[child] ?? []),
