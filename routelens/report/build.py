@@ -82,6 +82,7 @@ def report_on(
     analyses: dict[str, Any] = shown | {at_own: name for name, at_own in AT_OWN_COUNT.items()} | groups
     # These gather for the page, and have no section. The explorer is fed the sweep, and the model's own run too.
     helpers = {"the answers": guessing, "the explorer": explorer} | ({} if own else {"its own run": explorer})
+    helpers |= {"the groups": guessing} if by else {}
     analyses |= helpers
     swept = {"the explorer", *AT_OWN_COUNT, *(name for name, each in shown.items() if each.sweeps)}
     results = analyze(
@@ -89,10 +90,10 @@ def report_on(
         batches,
         analyses,
         {name: sweep if name in swept else own for name in analyses},
-        by=dict.fromkeys(groups, by or ""),
+        by=dict.fromkeys([*groups, "the groups"], by) if by else None,
         seed=seed,
         skip=True,
-        optional=analyses.keys() - {"the answers"},  # these read the labels and scores, so bad data is still refused
+        optional=analyses.keys() - {"the answers", "the groups"},  # so bad labels or a bad `by` are still refused
         reference=reference,
         **options,
     )

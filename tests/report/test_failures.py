@@ -75,3 +75,8 @@ def test_the_interventions_figure_says_that_it_leaves_out_layers():
     table = routelens.intervene(PatchMixture(), examples(), kinds="random")
     deep = pd.concat(table.assign(layer=name, change=-n / 99) for n, name in enumerate(["all", *"abcdefghijklmno"]))
     assert "Only the 13 of 15 layers that matter most are drawn." in words_on(routelens.plot_interventions(deep))
+
+
+def test_a_misspelt_grouping_is_refused():
+    with pytest.raises(routelens.InputError, match="did you mean 'label'"):
+        routelens.build_report(PatchMixture(), examples(), by="labl")
