@@ -59,7 +59,7 @@ COMMANDS = {
     "experts": (ANALYSIS, ["gate"], LARGE),
     "slots": (ANALYSIS, ["slots"], LARGE),
     "compositionality": (f"{SWAPPED} --face-class 0 --all-faces", IN_COLOUR, PHOTOS),
-    "arrangement": (f"{SWAPPED} --other photos{SMALL} --all-faces", IN_COLOUR, PHOTOS),
+    "arrangement": (f"{SWAPPED} --other other --all-faces", IN_COLOUR, PHOTOS),
     "train": (TRAIN, BOTH, LARGE),
     "swap-parts": ("--in photos{n} --boxes boxes{n}.csv --out {out} --workers 1", [""], PHOTOS),
     "score-routers": ("dynamic em --out {out}", [""], None),
@@ -159,6 +159,9 @@ def prepare():
             Image.fromarray(np.roll(images[row, 0], row // len(sample))).save(f"photos{n}/{row}.png")
         boxes = (f"{row}.png,part{k},{3 + 8 * k},{4 + 6 * k},6,6\n" for row in range(n) for k in range(3))
         Path(f"boxes{n}.csv").write_text("image,part,x,y,width,height\n" + "".join(boxes))
+    Path("other").mkdir()
+    for row in range(SMALL):
+        Image.fromarray(255 - images[row, 0]).save(f"other/{row}.png")
     routelens.swap_parts_in_folder(f"photos{PHOTOS}", f"boxes{PHOTOS}.csv", "swapped")
     Path("study.toml").write_text(STUDY)
 

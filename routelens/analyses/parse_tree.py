@@ -97,7 +97,7 @@ class ParseTree:
         doubt = " Most of their signal goes to other parents, so the tree says little." if mean < 0.5 else ""
         return (
             f"In {subject}, the capsule of class {self.label} gets the strongest link of {root['chosen_by']:,} of "
-            f"{root['inputs']:,} children. Those drawn have a mean link of {mean:.2f}, where uniform is "
+            f"{root['inputs']:,} children. Those in the tree have a mean link of {mean:.2f}, where uniform is "
             f"{1 / root['outputs']:.2f}.{doubt}"
         )
 

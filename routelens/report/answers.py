@@ -199,7 +199,7 @@ def _right(result: Result, parents: Mapping[str, int], at: str, unlearned: str) 
     row = table.loc[table.skill.idxmin()]
     where = f" in its worst layer, '{row.layer}'," if table.skill.count() > 1 else ""
     if pd.notna(row.parent_accuracy):
-        found = f"{row.parent_accuracy:.1%} of the children that have a true parent are sent mainly to it"
+        found = f"{row.parent_accuracy:.1%} of the children that have a true parent give it their strongest link"
         found = f"{worded(found, result.analysis.layer_kind)} (a random choice would get {row.chance:.1%})"
     else:
         found = f"its grouping scores {row.ari:.2f} against the true one (1 is the same grouping, 0 is chance)"

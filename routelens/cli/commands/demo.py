@@ -20,9 +20,10 @@ PLAN = (
 )
 TASKS = {
     "ckpt": "to name the piece of clothing in a picture, on 2,400 Fashion-MNIST images.",
-    "scenes": "to say which of 8 kinds of object are in a scene, on 64,000 generated scenes. A scene is not a picture, "
-    "but a list of 16 parts, each with a kind, a place and a direction. Four parts in the right arrangement make an "
-    "object. Each part is a child, and its object is its true parent. Some parts are decoys: they do not fit together, "
+    "scenes": "to say which of 8 kinds of object are in a scene, on 64,000 generated scenes. An answer is right only "
+    "if it names every kind that is there, and no other. A scene is not a picture, but a list of 16 parts, each with "
+    "a kind, a place and a direction. Four parts in the right arrangement make an object. "
+    "Each part is a child, and its object is its true parent. Some parts are decoys: they do not fit together, "
     "so they have no true parent. The model is never told the true parents.",
 }
 

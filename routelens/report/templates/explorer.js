@@ -217,7 +217,7 @@ class Explorer {
     this.parents = [...new Set([...strongest, this.only, ...this.view.truth ?? []])].filter(parent => parent >= 0).sort((a, b) => a - b);
     const ramp = make("i");
     ramp.style.background = `linear-gradient(to right, #fff, ${colourOf(0)})`;
-    this.ends = [`uniform (${uniform.toFixed(2)})`, "certain (1)"];
+    this.ends = [`weak (≤ ${uniform.toFixed(2)})`, "certain (1)"];
     this.part(".scale").replaceChildren("Strongest link: ", this.ends[0], ramp, this.ends[1]);
     const buttons = this.parents.map(parent => {
       const children = make("small", {}, ` (${this.own.filter(links => this.prefers(links, parent)).length})`);
