@@ -71,7 +71,7 @@ def faces(options: argparse.Namespace) -> bool:
     """After each seed, faces.zip gets the study's results so far, and what a bare machine needs to go on from there."""
     from routelens.files import replacing
     from routelens.studies.executors import local_devices, run_locally
-    from routelens.studies.gathering import publish
+    from routelens.studies.gathering import save_study
     from routelens.studies.planning import Planner
     from routelens.studies.reproduce import run_missing
     from routelens.studies.runs import Runs
@@ -95,7 +95,7 @@ def faces(options: argparse.Namespace) -> bool:
         if failed := run_missing(runs, execute, 1):
             print(failed[0].failure.read_text(encoding="utf-8"))
             return False
-        results = publish(replace(plan, rows=rows), runs.folder / "results")
+        results = save_study(replace(plan, rows=rows), runs.folder / "results")
         with replacing(options.out / PROGRESS) as file, ZipFile(file, "w", ZIP_DEFLATED) as archive:
             for path in [*results.iterdir(), *(run.result_path(measurement) for _, run, measurement in rows)]:
                 archive.write(path, path.relative_to(runs.folder))

@@ -130,11 +130,11 @@ def compare_in_words(analysis: Analysis, table: pd.DataFrame, by: str) -> str:
         return ""
     means = table.pivot_table(columns[0], by, "series")
     values = means[(means.max() - means.min()).idxmax()].dropna()
-    what = f"{columns[0]} of {values.name}" if values.name else columns[0]
+    what = f"value of {columns[0]!r}" + (f" in {values.name!r}" if values.name else "")
     if len(values) == 1:
         return f"There is only one group, {by} {values.index[0]}, where the {what} is {values.iloc[0]:.3f}."
     if f"{values.min():z.3f}" == f"{values.max():z.3f}":
-        return f"The {what} is {values.max():z.3f} in all {len(values):,} groups."
+        return f"In all {len(values):,} groups by {by}, the {what} is {values.max():z.3f}."
     return (
         f"Among {len(values):,} groups, the {what} is lowest for {by} {values.idxmin()} ({values.min():.3f}) "
         f"and highest for {by} {values.idxmax()} ({values.max():.3f})."

@@ -24,6 +24,7 @@ log = logging.getLogger("routelens")
 CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
 SAVE_EVERY = 30.0  # seconds
 TEST_BATCH = 64
+LARGE_MODEL = 30_000_000  # weights
 
 MoreColumns = Callable[[Network, Rows], dict[str, float]]
 
@@ -68,10 +69,13 @@ class Loop:
         return self.monitor.parents if self.monitor else []
 
     def _test_batches(self, limit: int | None) -> Batches:
-        """They are no larger than the training batches, which may have been made small to fit in memory."""
+        """For a large model they are no larger than the training batches, which may be small so as to fit in memory."""
         settings = self.settings
         tested = self.model.task.tested_on(self.scored.dataset, settings.test_rotate, settings.test_shift)
-        return Batches(tested, min(settings.batch_size, TEST_BATCH), at_most(self.scored.rows, limit))
+        is_large = sum(weight.numel() for weight in self.model.parameters()) > LARGE_MODEL
+        return Batches(
+            tested, min(settings.batch_size, TEST_BATCH) if is_large else TEST_BATCH, at_most(self.scored.rows, limit)
+        )
 
     def _record_and_save(self, recording: bool) -> None:
         tensors = [self.totals, *self.model.state_dict().values()]

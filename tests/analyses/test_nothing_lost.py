@@ -168,4 +168,4 @@ def test_the_polarization_sentence_speaks_of_every_layer():
     table = routelens.polarization(
         {"first": routelens.LayerTrace([flat, sharp]), "last": routelens.LayerTrace([flat] * 2)}
     )
-    assert "75.0% and 25.0% in first; 0.0% and 0.0% in last" in sentence("polarization", table)
+    assert "75.0% and 25.0% in 'first'; 0.0% and 0.0% in 'last'" in sentence("polarization", table)

@@ -210,7 +210,7 @@ def test_kept_checkpoints_give_the_history_again(tmp_path, monkeypatch, capsys):
     assert (
         set(again.model) == {"ckpt.steps"} and len(routelens.over_training("ckpt.steps", torch.rand(2, 1, 28, 28))) == 3
     )
-    with pytest.raises(routelens.InputError, match="two of the checkpoints are of step 4"):
+    with pytest.raises(routelens.InputError, match="two of the checkpoints are from step 4"):
         routelens.over_training(["ckpt.steps/step0000004.pt", "ckpt.pt"], torch.rand(2, 1, 28, 28))
     [axes] = routelens.plot_training(
         pd.concat([again, again.assign(model="other")])[["step", "accuracy", "model"]]

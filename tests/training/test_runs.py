@@ -66,7 +66,8 @@ def test_the_history_has_each_layers_measures_and_the_four_shares(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"m.pt", "m.history.csv", *figures}
 
 
-def test_no_batch_of_the_history_is_larger_than_those_of_training(tmp_path, monkeypatch):
+def test_no_batch_of_a_large_models_history_is_larger_than_those_of_training(tmp_path, monkeypatch):
+    monkeypatch.setattr("routelens.training.loop.LARGE_MODEL", 1000)
     sizes, run = set(), Network.run
     monkeypatch.setattr(Network, "run", lambda self, images, *more: sizes.add(len(images)) or run(self, images, *more))
     routelens.train(tmp_path / "ckpt.pt", arch="capsnet-small", steps=1, batch_size=8, validation=0.02, device="cpu")
