@@ -10,7 +10,7 @@ from routelens.studies.results import load_results
 from routelens.studies.summary import mean_and_interval
 
 FIGURES = Path(__file__).parents[1] / "figures"
-FOLDERS = {"both-papers": "both-papers-quick-stand-in-data"}
+FOLDERS = {study: f"{study}-quick-stand-in-data" for study in ("both-papers", "faces")}
 ROUTERS = ["OptimCaps", "CapsNet", "EMCaps", "GroupCaps", "AttnCaps"]
 MARGIN = 1.0  # points of accuracy that count as no difference
 LEARNED = 99.5 - 10  # Paik et al. reach about 99.5% on MNIST
@@ -29,7 +29,7 @@ def seeds(study: str, metric: str, model: str, variant: str = "", test: str = ""
 def level(values: pd.Series, digits: int = 1, sign: str = "") -> str:
     # A mean can fall on a tie, such as 4.55, which the last bit would otherwise decide.
     mean, low, high = (f"{round(value, 9):{sign}z.{digits}f}".replace("-", "−") for value in mean_and_interval(values))
-    return f"{mean} [{low}, {high}]"
+    return f"{mean} [{low}, {high}]" if len(values) > 1 else mean
 
 
 def change(values: pd.Series, digits: int = 1) -> str:
@@ -40,6 +40,22 @@ def table(corner: str, rows: Iterable[str], columns: dict[str, Callable[[str], s
     lines = [[corner, *columns], ["---"] * (1 + len(columns))]
     lines += [[row, *(cell(row) for cell in columns.values())] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def faces() -> str:
+    rows = {
+        "equal routing": ("caps2", "equal"),
+        "dynamic routing": ("caps2", "unreg"),
+        "ramp to 0.8": ("caps2", "ramp"),
+        "`cnn1`": ("cnn1", "plain"),
+    }
+
+    def of(metric: str, digits: int) -> Callable[[str], str]:
+        return lambda row: level(values, digits) if (values := seeds("faces", metric, *rows[row])).notna().any() else ""
+
+    columns = {"Accuracy, %": of("accuracy", 1), "Entropy": of("entropy", 2), "Length": of("intact_length", 2)}
+    falls = {"Fall, %": of("fall", 1), "In place, %": of("fall_in_place", 1), "AUROC": of("auroc", 2)}
+    return table("routelens", rows, columns | falls)
 
 
 def both_papers() -> str:
@@ -144,7 +160,7 @@ def overconfidence() -> str:
     )
 
 
-TABLES = [both_papers, ten_iterations, against_uniform, removal, polarization, overconfidence]
+TABLES = [faces, both_papers, ten_iterations, against_uniform, removal, polarization, overconfidence]
 
 if __name__ == "__main__":
     print("\n\n".join(make() for make in TABLES))
