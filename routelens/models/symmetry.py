@@ -15,6 +15,9 @@ def _convolve(features: Tensor, filters: Tensor, bias: Tensor | None, stride: in
         # Slicing with channels last gives the gradient that order too. Mixed orders slow every layer before this one.
         kept = pad(features, [padding] * 4).movedim(-3, -1)[..., ::stride, ::stride, :]
         return conv2d(kept.movedim(-1, -3), filters, bias)
+    if padding and min(features.shape[-2:]) < filters.shape[-1]:
+        # In bfloat16, torch 2.13 leaves the gradient unwritten on the CPU for weights that meet nothing but padding.
+        return conv2d(pad(features, [padding] * 4), filters, bias, stride)
     return conv2d(features, filters, bias, stride, padding)
 
 

@@ -155,3 +155,14 @@ def test_settings_of_another_architecture_are_refused():
         untrained("capsnet", size=16)
     with pytest.raises(InputError, match=r"\[batch, 1, 28, 28\], but these have shape \[2, 3, 28, 28\]"):
         untrained("capsnet-small")(torch.rand(2, 3, 28, 28))
+
+
+def test_weights_that_meet_only_padding_get_no_gradient_in_bfloat16():
+    conv = PLANE.conv(16, 32, 3, 2, 1)
+    features = torch.randn(4, 16, 1, 1).contiguous(memory_format=torch.channels_last)
+    for _ in range(3):
+        with torch.autocast("cpu", torch.bfloat16):
+            total = conv(features).float().sum()
+        torch.full_like(conv.weight, torch.nan)  # This is freed at once, and an unwritten gradient would show it.
+        gradient = torch.autograd.grad(total, conv.weight)[0].flatten(2)
+        assert gradient[..., 4].any() and not gradient[..., [0, 1, 2, 3, 5, 6, 7, 8]].any()
