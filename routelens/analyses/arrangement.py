@@ -118,10 +118,12 @@ def arrangement_result(
     if taken := models.keys() & BASELINES.keys():
         raise InputError(f"{taken.pop()} is the name of a baseline; give the model another")
     objects, trained_on = read_objects(Path(swapped)), False
+    digests = set(objects.sha256)
     for live in models.values():
         objects, _, held_out = held_out_faces(objects, live.info, live.classes.names, data, all_faces)
         trained_on |= held_out == "no"
     stimuli = Stimuli(Path(swapped), objects, Path(other), parts, limit, batch_size, seed)
+    stimuli.refuse_among_others(digests)
 
     readers = {name: _layer_reader(live, layers) for name, live in models.items()}
 

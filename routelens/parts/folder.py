@@ -106,7 +106,8 @@ def swap_folder(
         known = people | curation.people()
         photos = [Photo(name, known[name], boxes.get(name, GivenBoxes()) if boxes else None) for name in names]
         pool = _donor_pool(source, photos, donors, run) if recipe.controls else []
-        pool, folder = [donor for donor in pool if donor.digest not in curation.rejected()], source.resolve()
+        rejected, folder = curation.rejected(), source.resolve()
+        pool = [donor for donor in pool if donor.digest not in rejected]
         donor_of = {photo.name: choose_donor(pool, folder, photo, recipe) for photo in photos}
         stamps = {photo.name: _stamp(source, photo, donor_of[photo.name]) for photo in photos}
         done = {

@@ -69,9 +69,11 @@ class Stimuli:
         if not (names := find_images(other)):
             raise InputError(f"{other} holds no images")
         self.other_files = [other / names[row] for row in at_most(np.arange(len(names)), most)]
-        own = set(read_swapped(folder).sha256)
-        if same := next((path for path in self.other_files if file_digest(path) in own), None):
-            raise InputError(f"--other must hold other things, but {same} is one of the objects in {folder}")
+
+    def refuse_among_others(self, digests: set[str]) -> None:
+        """`digests` are those of the whole swapped set, with the objects that are not scored."""
+        if same := next((path for path in self.other_files if file_digest(path) in digests), None):
+            raise InputError(f"--other must hold other things, but {same} is one of the objects in {self.folder}")
 
     @property
     def description(self) -> str:

@@ -73,8 +73,18 @@ def over_positions(kernel: Callable[..., None], form: Form, votes: Tensor, **arg
 
 def positions(code: Code, at: Arguments) -> Iterator[tuple[Index, Index]]:
     """Each position of this chunk, and where its votes begin."""
-    for position in code.range(at.count * code.chunk // CHUNKS, at.count * (code.chunk + 1) // CHUNKS):
-        yield position, position // at.positions * at.batch_stride + position % at.positions * at.position_stride
+    for position in code.range(*_chunk_bounds(code, at)):
+        yield position, start_of_votes(at, position)
+
+
+def start_of_votes(at: Arguments, position: Index) -> Index:
+    """Where a position's votes begin. `at` holds their `layout`."""
+    return position // at.positions * at.batch_stride + position % at.positions * at.position_stride
+
+
+def _chunk_bounds(code: Code, at: Arguments) -> tuple[Index, Index]:
+    """This chunk's first position, and the one after its last."""
+    return at.count * code.chunk // CHUNKS, at.count * (code.chunk + 1) // CHUNKS
 
 
 class Position:
@@ -88,8 +98,7 @@ class Position:
 
     def start(self, ahead: int = 0) -> Index:
         """Where the given votes begin, of this position or of a later one."""
-        at, number = self.at, self.number + ahead
-        return number // at.positions * at.batch_stride + number % at.positions * at.position_stride
+        return start_of_votes(self.at, self.number + ahead)
 
     def of(self, tensor: Pointer) -> Pointer:
         return tensor + self.number * self.form.channels
@@ -174,8 +183,8 @@ Group = Callable[[], Iterator[Position]]  # each call writes a loop over the gro
 
 
 def _groups(code: Code, form: Form, at: Arguments) -> Iterator[Group]:
-    end = at.count * (code.chunk + 1) // CHUNKS
-    for first in code.range(at.count * code.chunk // CHUNKS, end, _group_size(form)):
+    begin, end = _chunk_bounds(code, at)
+    for first in code.range(begin, end, _group_size(form)):
         size = (end - first).at_most(_group_size(form))
         yield lambda: (Position(code, form, at, first + slot, slot) for slot in code.range(0, size))  # noqa: B023
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from routelens.routing.kernels.cpu import start_of_votes
 from routelens.routing.kernels.form import Form, by_position, dense, layout
 from routelens.routing.kernels.graph import ELEMENTWISE, REDUCTIONS, Node, View, record
 from routelens.routing.kernels.jit import Code, Index, Pointer, launch
@@ -151,7 +152,7 @@ def _kernel(code: Code, program: Program, at: Arguments) -> None:
     places = {node: scratch + place * LANES for node, place in program.places.items()}
     # Lanes past the end repeat the last position.
     positions = [(code.chunk * LANES + lane).at_most(at.count - 1) for lane in range(LANES)]
-    of_votes = [each // at.positions * at.batch_stride + each % at.positions * at.position_stride for each in positions]
+    of_votes = [start_of_votes(at, each) for each in positions]
 
     def copy(node: Node, inwards: bool) -> None:
         """Between a tensor and scratch, 16 elements of 16 positions at a time."""
